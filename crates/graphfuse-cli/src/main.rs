@@ -1,0 +1,2 @@
+//! The graphfuse command.
+fn main() {}

@@ -1,0 +1,1 @@
+//! C structs in native memory: layouts, allocation, views, buffers and a stack.

@@ -1,0 +1,1 @@
+//! The rules, file formats and optimiser behind graphfuse, as plain data.

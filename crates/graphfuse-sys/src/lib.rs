@@ -1,0 +1,1 @@
+//! The CUDA driver's structs and entry points, loaded at run time.

@@ -1,0 +1,1 @@
+//! Safe, fast CUDA Graphs that also run on the CPU.
