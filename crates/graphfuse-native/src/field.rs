@@ -1,0 +1,144 @@
+//! The types that a native struct may hold.
+#![allow(unsafe_code)]
+
+/// A type that may be a field of a [`native_struct!`](crate::native_struct!).
+///
+/// Integers, floats, raw pointers, `Option<unsafe extern "C" fn(..)>`, arrays of fields and native
+/// structs are fields already. [`pod_field!`](crate::pod_field!) makes a field of any
+/// [`bytemuck::Pod`] type with no `unsafe`. Anything else takes one line, and needs `Debug` too:
+///
+/// ```
+/// #[repr(C)]
+/// #[derive(Clone, Copy)]
+/// union Payload {
+///     word: u64,
+///     byte: u8,
+/// }
+///
+/// // SAFETY: a union of integers is valid whatever its bytes hold.
+/// unsafe impl graphfuse_native::Field for Payload {}
+/// ```
+///
+/// # Safety
+/// Every pattern of initialised bytes, all zeros included, must be a valid value that safe code may
+/// hold. That rules out `bool`, `char`, enums and references. [`DENSE`](Self::DENSE) must not be
+/// `true` wrongly.
+pub unsafe trait Field: Copy + 'static {
+    /// Whether every byte of every value is initialised: no padding, and no union with a member
+    /// shorter than itself.
+    const DENSE: bool = false;
+
+    /// The path to the first `non_null` member that is null, such as `.host.callback`.
+    #[doc(hidden)]
+    #[inline]
+    fn null_member(&self) -> Option<String> {
+        None
+    }
+}
+
+/// A field that can be null, and so can be declared `where non_null`.
+pub trait Nullable: Field {
+    /// Whether this is C's `NULL`.
+    fn is_null(self) -> bool;
+}
+
+/// Implements [`Field`] for types that are [`bytemuck::Pod`], such as integer newtypes.
+///
+/// ```
+/// #[repr(transparent)]
+/// #[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
+/// struct Status(u32);
+///
+/// graphfuse_native::pod_field!(Status);
+/// ```
+#[macro_export]
+macro_rules! pod_field {
+    ($($ty:ty),+ $(,)?) => {$(
+        // SAFETY: `Pod` promises that any bytes are valid and that none is padding.
+        unsafe impl $crate::Field for $ty where $ty: $crate::__private::Pod {
+            const DENSE: bool = true;
+        }
+    )+};
+}
+
+pod_field!(f32, f64);
+
+// C APIs also carry addresses in integers, as CUDA does with `CUdeviceptr`.
+macro_rules! integer_fields {
+    ($($ty:ty),+) => {$(
+        pod_field!($ty);
+
+        impl Nullable for $ty {
+            #[inline]
+            fn is_null(self) -> bool {
+                self == 0
+            }
+        }
+    )+};
+}
+
+integer_fields!(u8, u16, u32, u64, u128, usize);
+integer_fields!(i8, i16, i32, i64, i128, isize);
+
+macro_rules! pointer_fields {
+    ($($ty:ty),+) => {$(
+        // SAFETY: a thin raw pointer may hold any address, and following it takes `unsafe`.
+        unsafe impl<T: 'static> Field for $ty {
+            const DENSE: bool = true;
+        }
+
+        impl<T: 'static> Nullable for $ty {
+            #[inline]
+            fn is_null(self) -> bool {
+                self.addr() == 0
+            }
+        }
+    )+};
+}
+
+pointer_fields!(*const T, *mut T);
+
+macro_rules! function_fields {
+    ($($first:ident $($rest:ident)*)?) => {
+        function_fields!(@abi "C" $($first $($rest)*)?);
+        function_fields!(@abi "system" $($first $($rest)*)?);
+        $(function_fields!($($rest)*);)?
+    };
+    (@abi $abi:literal $($arg:ident)*) => {
+        // SAFETY: zero is `None`, any other address is `Some`, and calling it takes `unsafe`.
+        unsafe impl<R: 'static, $($arg: 'static),*> Field
+            for Option<unsafe extern $abi fn($($arg),*) -> R>
+        {
+            const DENSE: bool = true;
+        }
+
+        impl<R: 'static, $($arg: 'static),*> Nullable
+            for Option<unsafe extern $abi fn($($arg),*) -> R>
+        {
+            #[inline]
+            fn is_null(self) -> bool {
+                self.is_none()
+            }
+        }
+    };
+}
+
+function_fields!(A B C D E F G H I J K L);
+
+// SAFETY: an array is its elements, with nothing between them.
+unsafe impl<T: Field, const N: usize> Field for [T; N] {
+    const DENSE: bool = T::DENSE;
+
+    #[inline]
+    fn null_member(&self) -> Option<String> {
+        let mut elements = self.iter().enumerate();
+        elements.find_map(|(index, element)| Some(format!("[{index}]{}", element.null_member()?)))
+    }
+}
+
+/// The value whose bits are all zero.
+#[inline]
+pub const fn zeroed<T: Field>() -> T {
+    // SAFETY: `Field` promises that zeros are a valid value.
+    unsafe { std::mem::zeroed() }
+}
