@@ -1,1 +1,15 @@
 //! The rules, file formats and optimiser behind graphfuse, as plain data.
+//!
+//! This crate is internal: its interface follows the needs of `graphfuse` and may change in any release.
+#![forbid(unsafe_code)]
+
+pub mod file;
+mod op;
+mod region;
+pub mod rules;
+pub mod text;
+mod waves;
+
+pub use op::{Op, Source};
+pub use region::Region;
+pub use waves::Waves;

@@ -1,0 +1,140 @@
+//! Sets of bytes, and whether two of them meet.
+
+/// Equally spaced rows of bytes in a flat address space.
+///
+/// A region is never empty, its rows never overlap, and it ends within 64 bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Region {
+    pub(crate) start: u64,
+    pub(crate) row: u64,
+    pub(crate) rows: u64,
+    pub(crate) pitch: u64,
+}
+
+impl Region {
+    /// `rows` rows of `row` bytes, each `pitch` after the last. With one row the pitch is ignored.
+    ///
+    /// `None` if the region would be empty, overlap itself or pass the end of the address space.
+    #[inline]
+    pub fn new(start: u64, row: u64, rows: u64, pitch: u64) -> Option<Self> {
+        let pitch = if rows == 1 { row } else { pitch };
+        if row == 0 || pitch < row {
+            return None;
+        }
+        start.checked_add(span(row, rows, pitch)?)?;
+        Some(Self {
+            start,
+            row,
+            rows,
+            pitch,
+        })
+    }
+
+    /// One row of `bytes` bytes.
+    #[inline]
+    pub fn linear(start: u64, bytes: u64) -> Option<Self> {
+        Self::new(start, bytes, 1, bytes)
+    }
+
+    /// The address of the first byte.
+    #[inline]
+    pub fn start(&self) -> u64 {
+        self.start
+    }
+
+    /// One past the last byte.
+    #[inline]
+    pub fn end(&self) -> u64 {
+        self.start + (self.rows - 1) * self.pitch + self.row
+    }
+
+    /// The bytes in each row.
+    #[inline]
+    pub fn row(&self) -> u64 {
+        self.row
+    }
+
+    /// The number of rows.
+    #[inline]
+    pub fn rows(&self) -> u64 {
+        self.rows
+    }
+
+    /// The bytes from one row's start to the next. It equals the row when there is only one.
+    #[inline]
+    pub fn pitch(&self) -> u64 {
+        self.pitch
+    }
+
+    /// The bytes in the region, gaps left out.
+    #[inline]
+    pub fn bytes(&self) -> u64 {
+        self.row * self.rows
+    }
+
+    /// Whether there are no gaps between the rows.
+    #[inline]
+    pub fn is_contiguous(&self) -> bool {
+        self.pitch == self.row
+    }
+
+    /// Whether the two regions share a byte. Exact, in time logarithmic in the pitches.
+    #[inline]
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.start < other.end() && other.start < self.end() && self.rows_meet(other)
+    }
+
+    fn rows_meet(&self, other: &Self) -> bool {
+        if self.is_contiguous() && other.is_contiguous() {
+            return true;
+        }
+        // Only the rows `first..=last` reach into the other's span. There, the other region is the
+        // same as its endless repetition, so the question is one of remainders.
+        let first = (other.start + 1)
+            .saturating_sub(self.start + self.row)
+            .div_ceil(self.pitch);
+        let last = ((other.end() - 1 - self.start) / self.pitch).min(self.rows - 1);
+        if first > last {
+            return false;
+        }
+        // A row hits when its last byte lies under `reach` past the start of one of the other's.
+        let reach = u128::from(self.row) + u128::from(other.row) - 1;
+        let period = u128::from(other.pitch);
+        let phase =
+            u128::from(self.start + first * self.pitch + self.row - 1 - other.start) % period;
+        if phase < reach {
+            return true;
+        }
+        let (count, step) = (
+            u128::from(last - first + 1),
+            u128::from(self.pitch) % period,
+        );
+        step != 0
+            && floor_sum(count, period, step, phase)
+                != floor_sum(count, period, step, phase - reach)
+    }
+}
+
+/// The bytes from the first of `rows` rows to the last, gaps included, if that fits 64 bits.
+#[inline]
+pub(crate) fn span(row: u64, rows: u64, pitch: u64) -> Option<u64> {
+    rows.checked_sub(1)?.checked_mul(pitch)?.checked_add(row)
+}
+
+/// The sum of `(step * i + first) / modulus` for `i` below `count`, modulo 2¹²⁸, by Euclid's descent.
+fn floor_sum(mut count: u128, mut modulus: u128, mut step: u128, mut first: u128) -> u128 {
+    let mut sum = 0u128;
+    loop {
+        let pairs = count * (count - 1) / 2;
+        sum = sum
+            .wrapping_add(pairs.wrapping_mul(step / modulus))
+            .wrapping_add(count.wrapping_mul(first / modulus));
+        step %= modulus;
+        let top = step * count + first % modulus;
+        if top < modulus {
+            return sum;
+        }
+        (count, first) = (top / modulus, top % modulus);
+        (modulus, step) = (step, modulus);
+    }
+}

@@ -1,0 +1,6 @@
+//! The tests of the plan crate, as one binary.
+
+mod file;
+mod regions;
+mod rules;
+mod waves;

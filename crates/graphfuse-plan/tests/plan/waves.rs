@@ -1,0 +1,80 @@
+use graphfuse_plan::{Op, Region, Waves};
+
+fn fill(start: u64, row: u64, rows: u64, pitch: u64) -> Op {
+    Op::fill(Region::new(start, row, rows, pitch).unwrap(), 0, 1).unwrap()
+}
+
+fn levels(ops: &[Op]) -> Vec<usize> {
+    let mut levels = vec![usize::MAX; ops.len()];
+    for (level, wave) in Waves::new(ops).iter().enumerate() {
+        for &entry in wave {
+            levels[entry as usize] = level;
+        }
+    }
+    levels
+}
+
+#[test]
+fn each_entry_lands_just_after_its_last_conflict() {
+    for seed in 0..300 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let room = 1 << rng.u32(8..16);
+        let ops: Vec<Op> = (0..rng.usize(..150))
+            .map(|_| {
+                let (row, rows) = (rng.u64(1..24), if rng.bool() { 1 } else { rng.u64(2..9) });
+                let [dst, src] = [(); 2].map(|()| {
+                    let pitch = rng.choice([64, 64, 64, 128, 37, row]).unwrap();
+                    Region::new(rng.u64(..room), row, rows, pitch).unwrap()
+                });
+                if rng.bool() {
+                    Op::fill(dst, 0, 1)
+                } else {
+                    Op::copy(dst, src)
+                }
+                .unwrap()
+            })
+            .collect();
+        let mut expected: Vec<usize> = Vec::new();
+        for op in &ops {
+            let earlier = ops
+                .iter()
+                .zip(&expected)
+                .filter(|(other, _)| op.conflicts(other));
+            expected.push(earlier.map(|(_, level)| level + 1).max().unwrap_or(0));
+        }
+        assert_eq!(levels(&ops), expected, "seed {seed}");
+    }
+}
+
+#[test]
+fn interleaved_columns_and_tiles_are_one_wave() {
+    let columns: Vec<Op> = (0..30_000).map(|x| fill(x * 4, 4, 1000, 120_000)).collect();
+    assert_eq!(Waves::new(&columns).len(), 1);
+    let mut tiles: Vec<Op> = (0..30_000)
+        .map(|i| fill(i / 200 * 8 * 3200 + i % 200 * 16, 16, 8, 3200))
+        .collect();
+    fastrand::Rng::with_seed(2).shuffle(&mut tiles);
+    assert_eq!(Waves::new(&tiles).len(), 1);
+}
+
+#[test]
+fn one_address_written_again_and_again_keeps_its_order() {
+    let ops = vec![fill(0, 8, 1, 0); 30_000];
+    assert_eq!(levels(&ops), Vec::from_iter(0..30_000));
+}
+
+#[test]
+fn a_search_that_gives_up_still_orders_every_conflict() {
+    // Columns under two pitches that share no useful second coordinate, then a fill of one of them.
+    let mut ops: Vec<Op> = (0..12_000)
+        .map(|x| fill(x, 1, 4, if x % 3 == 0 { 36_000 } else { 24_000 }))
+        .collect();
+    ops.push(ops[3]);
+    let levels = levels(&ops);
+    assert!(levels[12_000] > levels[3]);
+    for later in (0..12_000).step_by(97) {
+        for earlier in (0..later).filter(|&earlier| ops[earlier].conflicts(&ops[later])) {
+            assert!(levels[earlier] < levels[later]);
+        }
+    }
+}
