@@ -4,12 +4,14 @@
 #![forbid(unsafe_code)]
 
 pub mod file;
+pub mod graph;
 mod op;
 mod region;
 pub mod rules;
 pub mod text;
 mod waves;
 
+pub use graph::{NodeId, Plan};
 pub use op::{Op, Source};
 pub use region::Region;
 pub use waves::Waves;

@@ -1,0 +1,275 @@
+//! What a node does, and which bytes it touches.
+
+use std::sync::Arc;
+
+use super::Plan;
+use crate::{Op, Region};
+
+/// What a node does. Cloning is cheap for every kind without bodies.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Kind {
+    /// One fill or copy.
+    Transfer(Transfer),
+    /// Many fills and copies.
+    Batch(Batch),
+    /// A fill that no [`Op`] expresses, or whose address is not known.
+    OpaqueFill(Arc<Opaque>),
+    /// A copy that no [`Op`] expresses (3D, or of an array), or whose addresses are not known.
+    OpaqueCopy(Arc<Opaque>),
+    /// A kernel launch.
+    Kernel(Arc<Kernel>),
+    /// A host function, with the bytes that it touches if those are declared.
+    Host(Option<Arc<Accesses>>),
+    /// A whole plan, run once.
+    Child(Box<Plan>),
+    /// Plans that run as a value on the device decides.
+    Conditional(Conditional),
+    /// Nothing but a meeting point for edges.
+    Empty,
+    /// Records an event.
+    EventRecord,
+    /// Waits for an event.
+    EventWait,
+    /// Allocates memory, here if that is known.
+    Alloc(Option<Region>),
+    /// Frees memory, here if that is known.
+    Free(Option<Region>),
+    /// A batch of stream memory operations, which may wait for a value from elsewhere.
+    MemOps,
+    /// Signals external semaphores.
+    SemaphoreSignal,
+    /// Waits for external semaphores.
+    SemaphoreWait,
+    /// A kind that this release does not know, under the driver's name or number for it.
+    Other(Arc<str>),
+}
+
+/// Where memory lives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Place {
+    /// On the device with this ordinal. The CPU back end counts as device 0.
+    Device(u32),
+    /// In page-locked host memory.
+    Pinned,
+    /// In ordinary host memory.
+    Pageable,
+    /// In host memory that may or may not be page-locked, which is all that a dump says.
+    Host,
+    /// In managed memory.
+    Managed,
+    /// Anywhere.
+    Unknown,
+}
+
+/// A fill or copy, and where its memory lives. A copy's two sides share no byte.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Transfer {
+    /// The work.
+    pub op: Op,
+    /// Where the bytes written live.
+    pub dst: Place,
+    /// Where the bytes read live. For a fill, the same as `dst`.
+    pub src: Place,
+}
+
+impl Transfer {
+    /// Work that stays within one device's memory.
+    pub fn on_device(op: Op, device: u32) -> Self {
+        Self {
+            op,
+            dst: Place::Device(device),
+            src: Place::Device(device),
+        }
+    }
+
+    /// The device, if both sides lie in its memory. Only such work is ever rewritten.
+    pub fn device(&self) -> Option<u32> {
+        match self.dst {
+            Place::Device(device) if self.src == self.dst => Some(device),
+            _ => None,
+        }
+    }
+}
+
+/// Fills and copies within one device's memory, with the effect of running them in order.
+///
+/// A back end runs each of the list's [`Waves`](crate::Waves) as one launch.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Batch {
+    /// The entries. There may be none.
+    pub ops: Arc<[Op]>,
+    /// The device's ordinal.
+    pub device: u32,
+}
+
+/// What is known of a fill or copy that is not an [`Op`].
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Opaque {
+    /// The bytes written.
+    pub bytes: Option<u64>,
+    /// Regions that hold every byte touched. With `None` the node is a barrier.
+    pub accesses: Option<Accesses>,
+    /// The device, if both sides are known to lie in its memory.
+    pub device: Option<u32>,
+}
+
+/// A promise that a node touches no bytes but these.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Accesses {
+    /// Bytes that it may read.
+    pub reads: Vec<Region>,
+    /// Bytes that it may read, write or leave as they are.
+    pub writes: Vec<Region>,
+}
+
+/// A kernel launch, without its arguments.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Kernel {
+    /// The function's symbol, possibly mangled.
+    pub name: Arc<str>,
+    /// Blocks in the grid. Zeros where not known.
+    pub grid: [u32; 3],
+    /// Threads in a block. Zeros where not known.
+    pub block: [u32; 3],
+    /// Dynamic shared memory for each block.
+    pub shared_bytes: u32,
+    /// Every effect that it has, setting a conditional's value aside. With `None` it is a barrier.
+    pub accesses: Option<Accesses>,
+    /// How it is launched.
+    pub attributes: Attributes,
+}
+
+/// A kernel's launch attributes. With any but the default, the optimiser leaves it in its place.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Attributes {
+    /// Whether all its blocks must be resident at once.
+    pub cooperative: bool,
+    /// Blocks in a cluster.
+    pub cluster: Option<[u32; 3]>,
+    /// Its scheduling priority.
+    pub priority: i32,
+    /// Whether it sets a conditional's value, an effect that [`Accesses`] cannot describe.
+    pub sets_condition: bool,
+    /// Whether it has some other attribute, such as being updatable from the device.
+    pub other: bool,
+}
+
+/// A conditional node.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Conditional {
+    /// How the value picks a body.
+    pub condition: Condition,
+    /// The bodies. None, where the reader could not see them.
+    pub bodies: Vec<Plan>,
+}
+
+/// How a [`Conditional`] reads its value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Condition {
+    /// Body 0 runs if the value is not zero; otherwise body 1, if there is one.
+    If,
+    /// Body 0 runs for as long as the value is not zero.
+    While,
+    /// The body with the value's index runs, if there is one.
+    Switch,
+}
+
+/// One region that a node touches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Access {
+    /// The bytes.
+    pub region: Region,
+    /// Whether it may write them.
+    pub writes: bool,
+}
+
+impl Kind {
+    /// The word for this kind in reports, and its key in their JSON.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Transfer(transfer) if transfer.op.src().is_none() => "memset",
+            Self::OpaqueFill(_) => "memset",
+            Self::Transfer(_) | Self::OpaqueCopy(_) => "memcpy",
+            Self::Batch(_) => "batch",
+            Self::Kernel(_) => "kernel",
+            Self::Host(_) => "host",
+            Self::Child(_) => "child",
+            Self::Conditional(_) => "conditional",
+            Self::Empty => "empty",
+            Self::EventRecord => "event_record",
+            Self::EventWait => "event_wait",
+            Self::Alloc(_) => "alloc",
+            Self::Free(_) => "free",
+            Self::MemOps => "mem_ops",
+            Self::SemaphoreSignal => "semaphore_signal",
+            Self::SemaphoreWait => "semaphore_wait",
+            Self::Other(_) => "other",
+        }
+    }
+
+    /// The plans nested in this node: a child's one, or a conditional's bodies.
+    pub fn bodies(&self) -> &[Plan] {
+        match self {
+            Self::Child(plan) => std::slice::from_ref(plan),
+            Self::Conditional(conditional) => &conditional.bodies,
+            _ => &[],
+        }
+    }
+
+    /// The plans nested in this node.
+    pub fn bodies_mut(&mut self) -> &mut [Plan] {
+        match self {
+            Self::Child(plan) => std::slice::from_mut(plan),
+            Self::Conditional(conditional) => &mut conditional.bodies,
+            _ => &mut [],
+        }
+    }
+
+    /// The fills and copies of a transfer or a batch, in order.
+    pub fn ops(&self) -> &[Op] {
+        match self {
+            Self::Transfer(transfer) => std::slice::from_ref(&transfer.op),
+            Self::Batch(batch) => &batch.ops,
+            _ => &[],
+        }
+    }
+
+    /// Appends every region that the node touches when enabled, and returns whether that is all
+    /// that it does. If not, the node is a barrier, and what was appended is only a part.
+    ///
+    /// Allocating and freeing count as writes. Events, semaphores, stream memory operations,
+    /// conditionals and kernels that set their values are always barriers.
+    pub fn accesses(&self, out: &mut Vec<Access>) -> bool {
+        let access = |writes| move |region| Access { region, writes };
+        let mut declared = |accesses: Option<&Accesses>| {
+            accesses
+                .inspect(|accesses| {
+                    out.extend(accesses.reads.iter().copied().map(access(false)));
+                    out.extend(accesses.writes.iter().copied().map(access(true)));
+                })
+                .is_some()
+        };
+        match self {
+            Self::Transfer(_) | Self::Batch(_) | Self::Empty => {
+                for op in self.ops() {
+                    out.extend(op.src().map(access(false)));
+                    out.push(access(true)(op.dst()));
+                }
+                true
+            }
+            Self::OpaqueFill(opaque) | Self::OpaqueCopy(opaque) => {
+                declared(opaque.accesses.as_ref())
+            }
+            Self::Kernel(kernel) => {
+                declared(kernel.accesses.as_ref()) && !kernel.attributes.sets_condition
+            }
+            Self::Host(accesses) => declared(accesses.as_deref()),
+            Self::Alloc(region) | Self::Free(region) => {
+                out.extend(region.map(access(true)));
+                region.is_some()
+            }
+            Self::Child(plan) => plan.nodes.iter().all(|node| node.kind.accesses(out)),
+            _ => false,
+        }
+    }
+}
