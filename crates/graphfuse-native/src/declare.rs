@@ -24,7 +24,7 @@
 ///
 /// The result is a plain `#[repr(C)]` struct that is `Copy`, `Debug`, `Default` (all zeros) and a
 /// [`NativeStruct`](crate::NativeStruct). Each field's type must be a [`Field`](crate::Field).
-/// `where non_null` after the type makes `validate` refuse a null there. The macro works in crates
+/// `where non_null` after the type makes [`validate`](crate::NativeStruct::validate) refuse a null there. The macro works in crates
 /// that forbid `unsafe_code`.
 ///
 /// `set` assigns every field at once. A field `element_size` also gets these, which are as visible
@@ -63,6 +63,16 @@ macro_rules! native_struct {
         unsafe impl $crate::Field for $name {
             const DENSE: bool = $(<$ty as $crate::Field>::DENSE &&)+
                 ::core::mem::size_of::<Self>() == 0 $(+ ::core::mem::size_of::<$ty>())+;
+            const GAPS_KNOWN: bool = $(<$ty as $crate::Field>::GAPS_KNOWN)&&+;
+
+            #[inline]
+            fn zero_gaps(bytes: &mut [::core::mem::MaybeUninit<u8>]) {
+                $crate::__private::zero_gaps_between(bytes, &[$((
+                    ::core::mem::offset_of!(Self, $field),
+                    ::core::mem::size_of::<$ty>(),
+                    <$ty as $crate::Field>::zero_gaps,
+                )),+]);
+            }
 
             #[inline]
             fn null_member(&self) -> ::core::option::Option<::std::string::String> {
@@ -79,7 +89,8 @@ macro_rules! native_struct {
             }
         }
 
-        impl $crate::NativeStruct for $name {
+        // SAFETY: the table is the compiler's own account of the fields.
+        unsafe impl $crate::NativeStruct for $name {
             const NAME: &'static str = ::core::stringify!($name);
             const FIELDS: &'static [$crate::FieldInfo] = &[$(
                 $crate::__private::field_info::<$ty>(

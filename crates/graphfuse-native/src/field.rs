@@ -1,6 +1,8 @@
 //! The types that a native struct may hold.
 #![allow(unsafe_code)]
 
+use std::mem::MaybeUninit;
+
 /// A type that may be a field of a [`native_struct!`](crate::native_struct!).
 ///
 /// Integers, floats, raw pointers, `Option<unsafe extern "C" fn(..)>`, arrays of fields and native
@@ -27,6 +29,15 @@ pub unsafe trait Field: Copy + 'static {
     /// Whether every byte of every value is initialised: no padding, and no union with a member
     /// shorter than itself.
     const DENSE: bool = false;
+
+    /// Whether `zero_gaps` leaves every byte initialised. A union's gaps depend on its value.
+    #[doc(hidden)]
+    const GAPS_KNOWN: bool = Self::DENSE;
+
+    /// Zeroes the padding in the bytes of one value.
+    #[doc(hidden)]
+    #[inline]
+    fn zero_gaps(_bytes: &mut [MaybeUninit<u8>]) {}
 
     /// The path to the first `non_null` member that is null, such as `.host.callback`.
     #[doc(hidden)]
@@ -128,12 +139,24 @@ function_fields!(A B C D E F G H I J K L);
 // SAFETY: an array is its elements, with nothing between them.
 unsafe impl<T: Field, const N: usize> Field for [T; N] {
     const DENSE: bool = T::DENSE;
+    const GAPS_KNOWN: bool = T::GAPS_KNOWN;
+
+    #[inline]
+    fn zero_gaps(bytes: &mut [MaybeUninit<u8>]) {
+        zero_gaps_of_each::<T>(bytes);
+    }
 
     #[inline]
     fn null_member(&self) -> Option<String> {
-        let mut elements = self.iter().enumerate();
-        elements.find_map(|(index, element)| Some(format!("[{index}]{}", element.null_member()?)))
+        null_element(self)
     }
+}
+
+/// [`Field::null_member`] for a slice.
+#[inline]
+pub(crate) fn null_element<T: Field>(elements: &[T]) -> Option<String> {
+    let mut elements = elements.iter().enumerate();
+    elements.find_map(|(index, element)| Some(format!("[{index}]{}", element.null_member()?)))
 }
 
 /// The value whose bits are all zero.
@@ -141,4 +164,28 @@ unsafe impl<T: Field, const N: usize> Field for [T; N] {
 pub const fn zeroed<T: Field>() -> T {
     // SAFETY: `Field` promises that zeros are a valid value.
     unsafe { std::mem::zeroed() }
+}
+
+/// A type's [`Field::zero_gaps`].
+type ZeroGaps = fn(&mut [MaybeUninit<u8>]);
+
+/// Zeroes the padding of a struct, given each field's offset, size and own `zero_gaps`.
+#[inline]
+pub fn zero_gaps_between(bytes: &mut [MaybeUninit<u8>], fields: &[(usize, usize, ZeroGaps)]) {
+    let mut end = 0;
+    for &(offset, size, zero_gaps) in fields {
+        bytes[end..offset].fill(MaybeUninit::new(0));
+        end = offset + size;
+        zero_gaps(&mut bytes[offset..end]);
+    }
+    bytes[end..].fill(MaybeUninit::new(0));
+}
+
+#[inline]
+pub(crate) fn zero_gaps_of_each<T: Field>(bytes: &mut [MaybeUninit<u8>]) {
+    if !T::DENSE && size_of::<T>() > 0 {
+        bytes
+            .chunks_exact_mut(size_of::<T>())
+            .for_each(T::zero_gaps);
+    }
 }

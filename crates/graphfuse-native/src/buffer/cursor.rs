@@ -1,0 +1,124 @@
+//! Moving a buffer's position, limit and mark.
+
+use std::ops::{Deref, DerefMut};
+
+use super::{Buffer, Cursor};
+use crate::{Error, Result};
+
+impl<T, S: Deref<Target = [T]>> Buffer<S> {
+    /// How many elements the memory holds.
+    #[inline]
+    pub fn capacity(&self) -> usize {
+        self.storage.len()
+    }
+
+    /// The index of the next element to get or put.
+    #[inline]
+    pub fn position(&self) -> usize {
+        self.cursor.position
+    }
+
+    /// The index of the first element that may not be used.
+    #[inline]
+    pub fn limit(&self) -> usize {
+        self.cursor.limit
+    }
+
+    /// How many elements lie between the position and the limit.
+    #[inline]
+    pub fn remaining(&self) -> usize {
+        self.cursor.limit - self.cursor.position
+    }
+
+    /// Whether the position is below the limit.
+    #[inline]
+    #[doc(alias = "hasRemaining")]
+    pub fn has_remaining(&self) -> bool {
+        self.cursor.position < self.cursor.limit
+    }
+
+    /// Moves the position, and discards a mark beyond it.
+    ///
+    /// # Errors
+    /// If `position` is past the limit.
+    #[inline]
+    pub fn set_position(&mut self, position: usize) -> Result<&mut Self> {
+        let Cursor { mark, limit, .. } = self.cursor;
+        if position > limit {
+            return Err(Error::Position { position, limit });
+        }
+        self.cursor.position = position;
+        self.cursor.mark = mark.filter(|&mark| mark <= position);
+        Ok(self)
+    }
+
+    /// Moves the limit. A position beyond it moves back to it, and a mark beyond it is discarded.
+    ///
+    /// # Errors
+    /// If `limit` is past the capacity.
+    #[inline]
+    pub fn set_limit(&mut self, limit: usize) -> Result<&mut Self> {
+        let capacity = self.capacity();
+        if limit > capacity {
+            return Err(Error::Limit { limit, capacity });
+        }
+        self.cursor.limit = limit;
+        self.set_position(self.cursor.position.min(limit))
+    }
+
+    /// Remembers the position for [`reset`](Self::reset).
+    #[inline]
+    pub fn mark(&mut self) -> &mut Self {
+        self.cursor.mark = Some(self.cursor.position);
+        self
+    }
+
+    /// Moves the position back to the mark, which stays.
+    ///
+    /// # Errors
+    /// If there is no mark.
+    #[inline]
+    pub fn reset(&mut self) -> Result<&mut Self> {
+        let Cursor {
+            mark,
+            position,
+            limit,
+        } = self.cursor;
+        self.cursor.position = mark.ok_or(Error::NoMark { position, limit })?;
+        Ok(self)
+    }
+
+    /// Makes the whole capacity remain, and discards the mark. The elements do not change.
+    #[inline]
+    pub fn clear(&mut self) -> &mut Self {
+        self.cursor = Cursor::up_to(self.capacity());
+        self
+    }
+
+    /// Makes the elements before the position remain, and discards the mark.
+    #[inline]
+    pub fn flip(&mut self) -> &mut Self {
+        self.cursor = Cursor::up_to(self.cursor.position);
+        self
+    }
+
+    /// Moves the position to 0, and discards the mark.
+    #[inline]
+    pub fn rewind(&mut self) -> &mut Self {
+        self.cursor = Cursor::up_to(self.cursor.limit);
+        self
+    }
+}
+
+impl<T: Copy, S: DerefMut<Target = [T]>> Buffer<S> {
+    /// Moves the remaining elements to the start, ready for more to be put after them: the
+    /// position follows them, the limit is the capacity, and the mark is discarded.
+    pub fn compact(&mut self) -> &mut Self {
+        let Cursor {
+            position, limit, ..
+        } = self.cursor;
+        self.storage.copy_within(position..limit, 0);
+        self.clear().cursor.position = limit - position;
+        self
+    }
+}

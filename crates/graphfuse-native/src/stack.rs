@@ -1,0 +1,262 @@
+//! A stack of frames for short-lived structs.
+#![allow(unsafe_code)]
+
+use std::alloc::{Layout, handle_alloc_error};
+use std::cell::Cell;
+use std::mem::MaybeUninit;
+use std::ptr::NonNull;
+use std::{fmt, slice};
+
+use crate::address::array_layout;
+use crate::{Buffer, Error, Field, Heap, Result, UninitBuffer};
+
+/// A fixed block of memory that hands out structs by moving a pointer.
+///
+/// Memory comes from a [`Frame`], and returns to the stack when the frame's closure ends or
+/// panics. As in LWJGL, the stack grows downwards and rounds each address down to the struct's
+/// alignment.
+///
+/// ```
+/// let stack = graphfuse_native::MemoryStack::new(1024)?;
+/// stack.push(|outer| {
+///     let total = outer.calloc::<u64>()?;
+///     outer.push(|inner| {
+///         *total += inner.malloc_buffer(4)?.fill_with(|i| i as u64).iter().sum::<u64>();
+///         Ok::<(), graphfuse_native::Error>(())
+///     })?;
+///     assert_eq!((*total, stack.pointer()), (6, 1016));
+///     Ok::<(), graphfuse_native::Error>(())
+/// })?;
+/// # Ok::<(), graphfuse_native::Error>(())
+/// ```
+pub struct MemoryStack {
+    /// Raw, so that moving or borrowing the stack says nothing about the structs in it.
+    base: *mut u8,
+    /// The bytes from `base` to here are free.
+    top: Cell<*mut u8>,
+    depth: Cell<usize>,
+    size: usize,
+}
+
+// SAFETY: the stack owns its block, and cannot move while a frame borrows it.
+unsafe impl Send for MemoryStack {}
+
+thread_local! {
+    static THREAD_STACK: MemoryStack = MemoryStack::default();
+}
+
+impl MemoryStack {
+    /// The size in bytes of each thread's stack, and of [`MemoryStack::default`].
+    pub const DEFAULT_SIZE: usize = 64 * 1024;
+
+    /// A stack of `size` bytes.
+    ///
+    /// # Errors
+    /// If `size` overflows or the allocation fails.
+    #[doc(alias = "create")]
+    pub fn new(size: usize) -> Result<Self> {
+        let base = Heap::<[MaybeUninit<u8>]>::uninit_slice(size)?
+            .into_raw()
+            .cast::<u8>();
+        Ok(Self {
+            base,
+            top: Cell::new(base.wrapping_add(size)),
+            depth: Cell::new(0),
+            size,
+        })
+    }
+
+    /// Runs `body` in a new frame of this thread's stack. Calls may nest.
+    #[inline]
+    #[doc(alias("stackPush", "stackGet", "stackPop"))]
+    pub fn with_thread<R>(body: impl FnOnce(&Frame<'_>) -> R) -> R {
+        let spare;
+        let stack = match THREAD_STACK.try_with(std::ptr::from_ref) {
+            // SAFETY: the thread's destructors run one at a time, so not during this call.
+            Ok(stack) => unsafe { &*stack },
+            // Another thread-local's destructor is calling, after this one's has run.
+            Err(_) => {
+                spare = Self::default();
+                &spare
+            }
+        };
+        stack.push(body)
+    }
+
+    /// Runs `body` in a new frame, inside any that are open.
+    #[inline]
+    #[doc(alias("pop", "close"))]
+    pub fn push<R>(&self, body: impl FnOnce(&Frame<'_>) -> R) -> R {
+        let depth = self.depth.get() + 1;
+        self.depth.set(depth);
+        // Frames exist only here, so they end in the reverse order of their start.
+        let frame = Frame {
+            stack: self,
+            top_before: self.top.get(),
+            depth,
+        };
+        body(&frame)
+    }
+
+    /// The size in bytes.
+    #[inline]
+    #[doc(alias = "getSize")]
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// How many bytes are free, which is also the offset of the latest allocation.
+    #[inline]
+    #[doc(alias = "getPointer")]
+    pub fn pointer(&self) -> usize {
+        self.top.get().addr() - self.base.addr()
+    }
+
+    /// How many frames are open.
+    #[inline]
+    #[doc(alias = "getFrameIndex")]
+    pub fn frame_index(&self) -> usize {
+        self.depth.get()
+    }
+}
+
+/// A stack of [`DEFAULT_SIZE`](Self::DEFAULT_SIZE) bytes. Like `Box::new`, it aborts if there is no
+/// memory for it.
+impl Default for MemoryStack {
+    fn default() -> Self {
+        Self::new(Self::DEFAULT_SIZE)
+            .unwrap_or_else(|_| handle_alloc_error(Layout::new::<[u8; Self::DEFAULT_SIZE]>()))
+    }
+}
+
+impl Drop for MemoryStack {
+    fn drop(&mut self) {
+        // SAFETY: `new` took the block from the C heap, and no frame outlives the stack.
+        unsafe { libc::free(self.base.cast()) }
+    }
+}
+
+impl fmt::Debug for MemoryStack {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("MemoryStack")
+            .field("size", &self.size)
+            .field("pointer", &self.pointer())
+            .field("frame_index", &self.frame_index())
+            .finish()
+    }
+}
+
+/// An open frame of a [`MemoryStack`]. What it allocates borrows it, and so cannot outlive it.
+///
+/// Each allocation fails if the stack is full, or if a frame inside this one is open.
+#[derive(Debug)]
+pub struct Frame<'stack> {
+    stack: &'stack MemoryStack,
+    top_before: *mut u8,
+    depth: usize,
+}
+
+#[allow(
+    clippy::mut_from_ref,
+    reason = "each call returns bytes that no other has"
+)]
+impl Frame<'_> {
+    /// The stack that this frame is on.
+    #[inline]
+    pub fn stack(&self) -> &MemoryStack {
+        self.stack
+    }
+
+    /// Runs `body` in a frame inside this one. This frame's structs stay usable there.
+    #[inline]
+    pub fn push<R>(&self, body: impl FnOnce(&Frame<'_>) -> R) -> R {
+        self.stack.push(body)
+    }
+
+    /// One struct, which becomes readable through [`MaybeUninit::write`].
+    #[inline]
+    #[doc(alias = "mallocStack")]
+    pub fn malloc<T: Field>(&self) -> Result<&mut MaybeUninit<T>> {
+        // SAFETY: the bytes fit a `T`, and are the caller's alone until the frame ends.
+        Ok(unsafe { self.allocate(Layout::new::<T>())?.cast().as_mut() })
+    }
+
+    /// One struct with all its bits zero.
+    #[inline]
+    #[doc(alias = "callocStack")]
+    pub fn calloc<T: Field>(&self) -> Result<&mut T> {
+        Ok(&mut self.zeroed(1)?[0])
+    }
+
+    /// `capacity` structs that have yet to be written.
+    #[inline]
+    pub fn malloc_buffer<T: Field>(
+        &self,
+        capacity: usize,
+    ) -> Result<UninitBuffer<&mut [MaybeUninit<T>]>> {
+        let start = self.allocate(array_layout::<T>(capacity)?)?.cast().as_ptr();
+        // SAFETY: as in `malloc`, for `capacity` elements.
+        Ok(UninitBuffer::new(unsafe {
+            slice::from_raw_parts_mut(start, capacity)
+        }))
+    }
+
+    /// `capacity` structs with all their bits zero.
+    #[inline]
+    pub fn calloc_buffer<T: Field>(&self, capacity: usize) -> Result<Buffer<&mut [T]>> {
+        self.zeroed(capacity).map(Buffer::new)
+    }
+
+    /// `size` zeroed bytes, to use as a [`Container`](crate::Container). As in LWJGL, they are
+    /// aligned for a pointer.
+    #[inline]
+    pub fn calloc_bytes(&self, size: usize) -> Result<Buffer<&mut [u8]>> {
+        let words = self.zeroed::<usize>(size.div_ceil(size_of::<usize>()))?;
+        Ok(Buffer::new(&mut bytemuck::cast_slice_mut(words)[..size]))
+    }
+
+    #[inline]
+    fn zeroed<T: Field>(&self, capacity: usize) -> Result<&mut [T]> {
+        let start = self.allocate(array_layout::<T>(capacity)?)?.cast::<T>();
+        // SAFETY: as in `malloc`, for `capacity` elements, and zeros are a valid `Field`.
+        unsafe {
+            start.write_bytes(0, capacity);
+            Ok(slice::from_raw_parts_mut(start.as_ptr(), capacity))
+        }
+    }
+
+    #[inline]
+    fn allocate(&self, layout: Layout) -> Result<NonNull<u8>> {
+        let (stack, size, align) = (self.stack, layout.size(), layout.align());
+        // The inner frame would take these bytes back when it ends.
+        if self.depth != stack.depth.get() {
+            return Err(Error::OuterFrame {
+                frame: self.depth,
+                innermost: stack.depth.get(),
+            });
+        }
+        let top = stack.top.get();
+        let (address, wrapped) = top.addr().overflowing_sub(size);
+        let address = address & !(align - 1);
+        if wrapped || address < stack.base.addr() {
+            return Err(Error::StackFull {
+                size,
+                align,
+                free: stack.pointer(),
+                capacity: stack.size,
+            });
+        }
+        let start = top.with_addr(address);
+        stack.top.set(start);
+        // SAFETY: it is not below `base`, which is not null.
+        Ok(unsafe { NonNull::new_unchecked(start) })
+    }
+}
+
+impl Drop for Frame<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.stack.top.set(self.top_before);
+        self.stack.depth.set(self.depth - 1);
+    }
+}
