@@ -6,6 +6,7 @@
 pub mod file;
 pub mod graph;
 mod op;
+pub mod order;
 mod region;
 pub mod rules;
 pub mod text;

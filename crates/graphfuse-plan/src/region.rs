@@ -84,6 +84,41 @@ impl Region {
         self.start < other.end() && other.start < self.end() && self.rows_meet(other)
     }
 
+    /// Whether every byte of `other` is in this region. It may miss a cover between regions whose
+    /// pitches do not divide.
+    pub fn covers(&self, other: &Self) -> bool {
+        self.start <= other.start
+            && other.end() <= self.end()
+            && (self.is_contiguous()
+                || (other.rows == 1 || other.pitch % self.pitch == 0)
+                    && other.row
+                        <= self
+                            .row
+                            .saturating_sub((other.start - self.start) % self.pitch))
+    }
+
+    /// The first addresses that the two regions share, as far as both rows go.
+    pub fn first_shared(&self, other: &Self) -> Option<std::ops::Range<u64>> {
+        if !self.overlaps(other) {
+            return None;
+        }
+        let (mut clear, mut meeting) = (0, self.rows);
+        while meeting - clear > 1 {
+            let rows = clear.midpoint(meeting);
+            if (Self { rows, ..*self }).overlaps(other) {
+                meeting = rows;
+            } else {
+                clear = rows;
+            }
+        }
+        let ours = self.start + clear * self.pitch;
+        let skipped = (ours + 1)
+            .saturating_sub(other.start + other.row)
+            .div_ceil(other.pitch);
+        let theirs = other.start + skipped * other.pitch;
+        Some(ours.max(theirs)..(ours + self.row).min(theirs + other.row))
+    }
+
     fn rows_meet(&self, other: &Self) -> bool {
         if self.is_contiguous() && other.is_contiguous() {
             return true;
