@@ -3,6 +3,7 @@
 //! This crate is internal: its interface follows the needs of `graphfuse` and may change in any release.
 #![forbid(unsafe_code)]
 
+pub mod dump;
 pub mod file;
 pub mod graph;
 mod op;

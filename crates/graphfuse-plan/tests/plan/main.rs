@@ -1,5 +1,6 @@
 //! The tests of the plan crate, as one binary.
 
+mod dump;
 mod file;
 mod graphs;
 mod order;
