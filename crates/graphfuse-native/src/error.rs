@@ -1,5 +1,7 @@
 //! What can go wrong.
 
+use crate::MemoryStack;
+
 /// The result of a call that can be refused.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -114,6 +116,14 @@ pub enum Error {
         free: usize,
         capacity: usize,
     },
+
+    /// A stack's size is above [`MemoryStack::MAX_SIZE`].
+    #[error(
+        "a stack of {size} bytes is larger than the limit, {}\n\
+         help: allocate buffers of that size on the heap",
+        MemoryStack::MAX_SIZE
+    )]
+    StackTooLarge { size: usize },
 
     /// A frame was asked for memory while a frame inside it was open.
     #[error(

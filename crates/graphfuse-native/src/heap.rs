@@ -23,9 +23,10 @@ unsafe impl<T: ?Sized + Send> Send for Heap<T> {}
 unsafe impl<T: ?Sized + Sync> Sync for Heap<T> {}
 
 /// What `malloc` aligns to on every supported platform, for a block at least this large.
-const MALLOC_ALIGN: usize = 2 * size_of::<usize>();
+pub(crate) const MALLOC_ALIGN: usize = 2 * size_of::<usize>();
 
-fn allocate<T>(capacity: usize, zeroed: bool) -> Result<NonNull<[T]>> {
+/// Room for `capacity` elements on the C heap, aligned to at least `MALLOC_ALIGN`.
+pub(crate) fn allocate<T>(capacity: usize, zeroed: bool) -> Result<NonNull<[T]>> {
     let layout = array_layout::<T>(capacity)?;
     // Smaller blocks may be less aligned, and an empty one may be null.
     let size = layout.size().max(MALLOC_ALIGN);

@@ -8,7 +8,8 @@ use std::ptr::NonNull;
 use std::{fmt, slice};
 
 use crate::address::array_layout;
-use crate::{Buffer, Error, Field, Heap, Result, UninitBuffer};
+use crate::heap::{MALLOC_ALIGN, allocate};
+use crate::{Buffer, Error, Field, Result, UninitBuffer};
 
 /// A fixed block of memory that hands out structs by moving a pointer.
 ///
@@ -31,12 +32,15 @@ use crate::{Buffer, Error, Field, Heap, Result, UninitBuffer};
 /// ```
 pub struct MemoryStack {
     /// Raw, so that moving or borrowing the stack says nothing about the structs in it.
-    base: *mut u8,
-    /// The bytes from `base` to here are free.
-    top: Cell<*mut u8>,
-    depth: Cell<usize>,
+    base: NonNull<u8>,
+    /// The free bytes, less `LEVEL` for each open frame. Every state of an inner frame is thus
+    /// below every state of an outer one, and one comparison finds both a full stack and an
+    /// allocation from a frame that is not the innermost.
+    state: Cell<i64>,
     size: usize,
 }
+
+const LEVEL: i64 = 1 << 32;
 
 // SAFETY: the stack owns its block, and cannot move while a frame borrows it.
 unsafe impl Send for MemoryStack {}
@@ -49,19 +53,22 @@ impl MemoryStack {
     /// The size in bytes of each thread's stack, and of [`MemoryStack::default`].
     pub const DEFAULT_SIZE: usize = 64 * 1024;
 
+    /// The largest size, just under 4 GiB.
+    pub const MAX_SIZE: usize = u32::MAX as usize;
+
     /// A stack of `size` bytes.
     ///
     /// # Errors
-    /// If `size` overflows or the allocation fails.
+    /// If `size` is above [`MAX_SIZE`](Self::MAX_SIZE) or the allocation fails.
     #[doc(alias = "create")]
     pub fn new(size: usize) -> Result<Self> {
-        let base = Heap::<[MaybeUninit<u8>]>::uninit_slice(size)?
-            .into_raw()
-            .cast::<u8>();
+        if size > Self::MAX_SIZE {
+            return Err(Error::StackTooLarge { size });
+        }
+        let base = allocate::<u8>(size, false)?.cast();
         Ok(Self {
             base,
-            top: Cell::new(base.wrapping_add(size)),
-            depth: Cell::new(0),
+            state: Cell::new(size as i64),
             size,
         })
     }
@@ -87,13 +94,15 @@ impl MemoryStack {
     #[inline]
     #[doc(alias("pop", "close"))]
     pub fn push<R>(&self, body: impl FnOnce(&Frame<'_>) -> R) -> R {
-        let depth = self.depth.get() + 1;
-        self.depth.set(depth);
+        let state_before = self.state.get();
+        let state = state_before - LEVEL;
+        self.state.set(state);
         // Frames exist only here, so they end in the reverse order of their start.
         let frame = Frame {
             stack: self,
-            top_before: self.top.get(),
-            depth,
+            base: self.base,
+            state_before,
+            floor: state & -LEVEL,
         };
         body(&frame)
     }
@@ -109,14 +118,14 @@ impl MemoryStack {
     #[inline]
     #[doc(alias = "getPointer")]
     pub fn pointer(&self) -> usize {
-        self.top.get().addr() - self.base.addr()
+        self.state.get() as u32 as usize
     }
 
     /// How many frames are open.
     #[inline]
     #[doc(alias = "getFrameIndex")]
     pub fn frame_index(&self) -> usize {
-        self.depth.get()
+        frames_in(self.state.get())
     }
 }
 
@@ -132,7 +141,7 @@ impl Default for MemoryStack {
 impl Drop for MemoryStack {
     fn drop(&mut self) {
         // SAFETY: `new` took the block from the C heap, and no frame outlives the stack.
-        unsafe { libc::free(self.base.cast()) }
+        unsafe { libc::free(self.base.as_ptr().cast()) }
     }
 }
 
@@ -152,8 +161,10 @@ impl fmt::Debug for MemoryStack {
 #[derive(Debug)]
 pub struct Frame<'stack> {
     stack: &'stack MemoryStack,
-    top_before: *mut u8,
-    depth: usize,
+    base: NonNull<u8>,
+    state_before: i64,
+    /// The state in which this frame is the innermost and no byte is free.
+    floor: i64,
 }
 
 #[allow(
@@ -228,35 +239,45 @@ impl Frame<'_> {
     #[inline]
     fn allocate(&self, layout: Layout) -> Result<NonNull<u8>> {
         let (stack, size, align) = (self.stack, layout.size(), layout.align());
-        // The inner frame would take these bytes back when it ends.
-        if self.depth != stack.depth.get() {
-            return Err(Error::OuterFrame {
-                frame: self.depth,
-                innermost: stack.depth.get(),
-            });
+        // Any larger size fails just the same, and could make the subtraction wrap.
+        let mut state = stack.state.get() - (size as i64).min(LEVEL);
+        state -= if align <= MALLOC_ALIGN {
+            state & (align as i64 - 1)
+        } else {
+            state.wrapping_add(self.base.addr().get() as i64) & (align as i64 - 1)
+        };
+        if state < self.floor {
+            return Err(self.refusal(layout));
         }
-        let top = stack.top.get();
-        let (address, wrapped) = top.addr().overflowing_sub(size);
-        let address = address & !(align - 1);
-        if wrapped || address < stack.base.addr() {
-            return Err(Error::StackFull {
-                size,
-                align,
-                free: stack.pointer(),
-                capacity: stack.size,
-            });
+        stack.state.set(state);
+        // SAFETY: the offset is at most what was free.
+        Ok(unsafe { self.base.add(state as u32 as usize) })
+    }
+
+    #[cold]
+    fn refusal(&self, layout: Layout) -> Error {
+        let (frame, innermost) = (frames_in(self.floor), self.stack.frame_index());
+        if frame != innermost {
+            // The inner frame would take the bytes back when it ends.
+            return Error::OuterFrame { frame, innermost };
         }
-        let start = top.with_addr(address);
-        stack.top.set(start);
-        // SAFETY: it is not below `base`, which is not null.
-        Ok(unsafe { NonNull::new_unchecked(start) })
+        Error::StackFull {
+            size: layout.size(),
+            align: layout.align(),
+            free: self.stack.pointer(),
+            capacity: self.stack.size,
+        }
     }
 }
 
 impl Drop for Frame<'_> {
     #[inline]
     fn drop(&mut self) {
-        self.stack.top.set(self.top_before);
-        self.stack.depth.set(self.depth - 1);
+        self.stack.state.set(self.state_before);
     }
+}
+
+#[inline]
+fn frames_in(state: i64) -> usize {
+    -state.div_euclid(LEVEL) as usize
 }

@@ -6,35 +6,13 @@ use super::{Buffer, Cursor};
 use crate::{Error, Result};
 
 impl Cursor {
-    /// Moves past the next `wanted` elements, and returns their indices.
+    /// The position, if at least `wanted` elements remain.
     #[inline]
-    pub(super) fn advance(&mut self, wanted: usize) -> Result<Range<usize>> {
-        let Self {
-            position, limit, ..
-        } = *self;
-        if wanted > limit - position {
+    fn require(&self, wanted: usize) -> Result<usize> {
+        let (position, limit) = (self.position(), self.limit);
+        if wanted > self.remaining {
             return Err(Error::Exhausted {
                 wanted,
-                position,
-                limit,
-            });
-        }
-        self.position += wanted;
-        Ok(position..self.position)
-    }
-
-    /// The index of the element at the position.
-    ///
-    /// Comparing with the limit directly, unlike `advance(1)`, lets the compiler drop the bounds check
-    /// of a following `storage[..limit][index]`.
-    #[inline]
-    fn current(&self) -> Result<usize> {
-        let Self {
-            position, limit, ..
-        } = *self;
-        if position >= limit {
-            return Err(Error::Exhausted {
-                wanted: 1,
                 position,
                 limit,
             });
@@ -42,11 +20,20 @@ impl Cursor {
         Ok(position)
     }
 
+    /// Moves past the next `wanted` elements, and returns their indices.
+    #[inline]
+    pub(super) fn advance(&mut self, wanted: usize) -> Result<Range<usize>> {
+        let position = self.require(wanted)?;
+        self.remaining -= wanted;
+        Ok(position..position + wanted)
+    }
+
     #[inline]
     pub(super) fn next(&mut self) -> Result<usize> {
-        let index = self.current()?;
-        self.position += 1;
-        Ok(index)
+        let index = self.require(1);
+        // A store on both paths is one that the compiler can move out of a loop.
+        self.remaining = self.remaining.saturating_sub(1);
+        index
     }
 }
 
@@ -57,7 +44,7 @@ impl<T, S: Deref<Target = [T]>> Buffer<S> {
     /// If no element remains.
     #[inline]
     pub fn current(&self) -> Result<&T> {
-        Ok(&self.storage[..self.cursor.limit][self.cursor.current()?])
+        Ok(&self.storage[..self.cursor.limit][self.cursor.require(1)?])
     }
 
     /// The element at the position, which moves past it.
@@ -101,7 +88,7 @@ impl<T: Copy, S: DerefMut<Target = [T]>> Buffer<S> {
     /// [`current`](Self::current), for writing.
     #[inline]
     pub fn current_mut(&mut self) -> Result<&mut T> {
-        Ok(&mut self.storage[..self.cursor.limit][self.cursor.current()?])
+        Ok(&mut self.storage[..self.cursor.limit][self.cursor.require(1)?])
     }
 
     /// [`get_next`](Self::get_next), for writing.

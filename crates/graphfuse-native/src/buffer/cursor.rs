@@ -15,7 +15,7 @@ impl<T, S: Deref<Target = [T]>> Buffer<S> {
     /// The index of the next element to get or put.
     #[inline]
     pub fn position(&self) -> usize {
-        self.cursor.position
+        self.cursor.position()
     }
 
     /// The index of the first element that may not be used.
@@ -27,14 +27,14 @@ impl<T, S: Deref<Target = [T]>> Buffer<S> {
     /// How many elements lie between the position and the limit.
     #[inline]
     pub fn remaining(&self) -> usize {
-        self.cursor.limit - self.cursor.position
+        self.cursor.remaining
     }
 
     /// Whether the position is below the limit.
     #[inline]
     #[doc(alias = "hasRemaining")]
     pub fn has_remaining(&self) -> bool {
-        self.cursor.position < self.cursor.limit
+        self.cursor.remaining > 0
     }
 
     /// Moves the position, and discards a mark beyond it.
@@ -47,7 +47,7 @@ impl<T, S: Deref<Target = [T]>> Buffer<S> {
         if position > limit {
             return Err(Error::Position { position, limit });
         }
-        self.cursor.position = position;
+        self.cursor.remaining = limit - position;
         self.cursor.mark = mark.filter(|&mark| mark <= position);
         Ok(self)
     }
@@ -62,14 +62,15 @@ impl<T, S: Deref<Target = [T]>> Buffer<S> {
         if limit > capacity {
             return Err(Error::Limit { limit, capacity });
         }
+        let position = self.position().min(limit);
         self.cursor.limit = limit;
-        self.set_position(self.cursor.position.min(limit))
+        self.set_position(position)
     }
 
     /// Remembers the position for [`reset`](Self::reset).
     #[inline]
     pub fn mark(&mut self) -> &mut Self {
-        self.cursor.mark = Some(self.cursor.position);
+        self.cursor.mark = Some(self.cursor.position());
         self
     }
 
@@ -79,13 +80,8 @@ impl<T, S: Deref<Target = [T]>> Buffer<S> {
     /// If there is no mark.
     #[inline]
     pub fn reset(&mut self) -> Result<&mut Self> {
-        let Cursor {
-            mark,
-            position,
-            limit,
-        } = self.cursor;
-        self.cursor.position = mark.ok_or(Error::NoMark { position, limit })?;
-        Ok(self)
+        let (position, limit) = (self.position(), self.limit());
+        self.set_position(self.cursor.mark.ok_or(Error::NoMark { position, limit })?)
     }
 
     /// Makes the whole capacity remain, and discards the mark. The elements do not change.
@@ -98,7 +94,7 @@ impl<T, S: Deref<Target = [T]>> Buffer<S> {
     /// Makes the elements before the position remain, and discards the mark.
     #[inline]
     pub fn flip(&mut self) -> &mut Self {
-        self.cursor = Cursor::up_to(self.cursor.position);
+        self.cursor = Cursor::up_to(self.cursor.position());
         self
     }
 
@@ -114,11 +110,9 @@ impl<T: Copy, S: DerefMut<Target = [T]>> Buffer<S> {
     /// Moves the remaining elements to the start, ready for more to be put after them: the
     /// position follows them, the limit is the capacity, and the mark is discarded.
     pub fn compact(&mut self) -> &mut Self {
-        let Cursor {
-            position, limit, ..
-        } = self.cursor;
-        self.storage.copy_within(position..limit, 0);
-        self.clear().cursor.position = limit - position;
+        let kept = self.remaining();
+        self.storage.copy_within(self.cursor.range(), 0);
+        self.clear().cursor.remaining -= kept;
         self
     }
 }

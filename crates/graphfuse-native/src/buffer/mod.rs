@@ -5,7 +5,7 @@ mod cursor;
 mod slices;
 mod uninit;
 
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 
 pub use uninit::{UninitBuffer, UninitStorage};
 
@@ -42,7 +42,9 @@ pub struct Buffer<S> {
 #[derive(Clone, Copy)]
 pub(crate) struct Cursor {
     mark: Option<usize>,
-    position: usize,
+    /// Kept in place of the position. With a length that it did not compute, the compiler unrolls
+    /// loops over a buffer exactly as it does those over a plain slice.
+    remaining: usize,
     limit: usize,
 }
 
@@ -52,9 +54,20 @@ impl Cursor {
     fn up_to(limit: usize) -> Self {
         Self {
             mark: None,
-            position: 0,
+            remaining: limit,
             limit,
         }
+    }
+
+    #[inline]
+    fn position(&self) -> usize {
+        self.limit - self.remaining
+    }
+
+    /// The indices of the remaining elements.
+    #[inline]
+    fn range(&self) -> Range<usize> {
+        self.position()..self.limit
     }
 }
 

@@ -5,7 +5,7 @@ use std::{fmt, slice};
 
 use rayon::iter::IntoParallelIterator;
 
-use super::{Buffer, Cursor};
+use super::Buffer;
 use crate::{Error, Result};
 
 impl<T, S: Deref<Target = [T]>> Buffer<S> {
@@ -36,10 +36,7 @@ impl<T, S: Deref<Target = [T]>> Buffer<S> {
 
     #[inline]
     fn slice_range(&self, offset: usize, len: usize) -> Result<Range<usize>> {
-        let Cursor {
-            position, limit, ..
-        } = self.cursor;
-        let capacity = self.capacity();
+        let (position, limit, capacity) = (self.position(), self.limit(), self.capacity());
         match offset.checked_add(len) {
             Some(end) if offset <= limit && end <= capacity - position => {
                 Ok(position + offset..position + end)
@@ -84,14 +81,14 @@ impl<T, S: Deref<Target = [T]>> Deref for Buffer<S> {
 
     #[inline]
     fn deref(&self) -> &[T] {
-        &self.storage[self.cursor.position..self.cursor.limit]
+        &self.storage[self.cursor.range()]
     }
 }
 
 impl<T, S: DerefMut<Target = [T]>> DerefMut for Buffer<S> {
     #[inline]
     fn deref_mut(&mut self) -> &mut [T] {
-        &mut self.storage[self.cursor.position..self.cursor.limit]
+        &mut self.storage[self.cursor.range()]
     }
 }
 
@@ -151,7 +148,7 @@ impl<T: fmt::Debug, S: Deref<Target = [T]>> fmt::Debug for Buffer<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Buffer")
             .field("mark", &self.cursor.mark)
-            .field("position", &self.cursor.position)
+            .field("position", &self.position())
             .field("limit", &self.cursor.limit)
             .field("capacity", &self.capacity())
             .field("remaining", &self.as_ref())

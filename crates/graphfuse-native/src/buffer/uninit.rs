@@ -87,7 +87,7 @@ impl<S: UninitStorage> UninitBuffer<S> {
     /// How many elements have been put.
     #[inline]
     pub fn position(&self) -> usize {
-        self.cursor.position
+        self.cursor.position()
     }
 
     /// Writes the next element.
@@ -138,7 +138,7 @@ impl<S: UninitStorage> UninitBuffer<S> {
     /// The address of the element at the position, for C to write through.
     #[inline]
     pub fn as_mut_ptr(&mut self) -> *mut S::Element {
-        self.storage[self.cursor.position..].as_mut_ptr().cast()
+        self.storage[self.cursor.position()..].as_mut_ptr().cast()
     }
 
     /// Makes the buffer readable once C has written it. All of the new buffer remains.
