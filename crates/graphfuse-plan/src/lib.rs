@@ -3,9 +3,12 @@
 //! This crate is internal: its interface follows the needs of `graphfuse` and may change in any release.
 #![forbid(unsafe_code)]
 
+mod describe;
+pub mod dot;
 pub mod dump;
 pub mod file;
 pub mod graph;
+pub mod input;
 mod op;
 pub mod order;
 mod region;

@@ -2,12 +2,14 @@
 
 mod nodes;
 mod syntax;
+mod write;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
 
 use crate::Op;
 use syntax::Object;
+pub use write::write;
 
 /// The most bytes that a plan's buffers may have together.
 pub const MAX_TOTAL_BYTES: u64 = 1 << 44;

@@ -1,6 +1,7 @@
 //! The tests of the plan crate, as one binary.
 
 mod dump;
+mod export;
 mod file;
 mod graphs;
 mod order;
