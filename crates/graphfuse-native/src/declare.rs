@@ -3,8 +3,9 @@
 /// Declares C structs.
 ///
 /// ```
+/// # mod graphfuse { pub use graphfuse_native as native; }
 /// use std::ffi::c_void;
-/// use graphfuse_native::{NativeStruct, native_struct};
+/// use graphfuse::native::{NativeStruct, native_struct};
 ///
 /// native_struct! {
 ///     /// Attributes pass through, on the struct and on its fields.
@@ -24,8 +25,10 @@
 ///
 /// The result is a plain `#[repr(C)]` struct that is `Copy`, `Debug`, `Default` (all zeros) and a
 /// [`NativeStruct`](crate::NativeStruct). Each field's type must be a [`Field`](crate::Field).
-/// `where non_null` after the type makes [`validate`](crate::NativeStruct::validate) refuse a null there. The macro works in crates
-/// that forbid `unsafe_code`.
+/// `where non_null` after the type makes [`validate`](crate::NativeStruct::validate) refuse a null
+/// there. The macro works in crates that forbid `unsafe_code`.
+///
+/// Anyone can make such a struct from bytes, so a private field cannot guard an invariant.
 ///
 /// `set` assigns every field at once. A field `element_size` also gets these, which are as visible
 /// as the field:
@@ -36,6 +39,8 @@
 /// | `set_element_size(&mut self, value) -> &mut Self` | a chained setter |
 /// | `unsafe read_element_size(address)` | an unchecked getter |
 /// | `unsafe write_element_size(address, value)` | an unchecked setter |
+///
+/// Searching the docs for LWJGL's `ELEMENTSIZE`, `elementSize` or `nelementSize` finds them.
 #[macro_export]
 macro_rules! native_struct {
     ($(
@@ -50,6 +55,12 @@ macro_rules! native_struct {
         $vis struct $name {
             $($(#[$field_meta])* $field_vis $field: $ty,)+
         }
+
+        // What follows is sound only for exactly these fields, which an attribute could have changed.
+        #[allow(non_snake_case)]
+        const _: fn($name) = |$name { $($field),+ }| {
+            $(let _: *const $ty = &raw const $field;)+
+        };
 
         impl ::core::default::Default for $name {
             #[inline]
@@ -115,6 +126,7 @@ macro_rules! native_struct {
                     $field_vis const [<$field:snake:upper>]: usize = ::core::mem::offset_of!(Self, $field);
 
                     #[doc = ::core::concat!("Assigns `", ::core::stringify!($field), "`.")]
+                    #[doc(alias = "" $field:lower_camel)]
                     #[inline]
                     $field_vis const fn [<set_ $field:snake>](&mut self, value: $ty) -> &mut Self {
                         self.$field = value;
@@ -125,6 +137,7 @@ macro_rules! native_struct {
                     ///
                     /// # Safety
                     /// That field must be readable and initialised. It need not be aligned.
+                    #[doc(alias = "n" $field:lower_camel)]
                     #[inline]
                     $field_vis unsafe fn [<read_ $field:snake>](address: *const Self) -> $ty {
                         // SAFETY: the caller vouches for the field, and no other is touched.
@@ -135,6 +148,7 @@ macro_rules! native_struct {
                     ///
                     /// # Safety
                     /// That field must be writable. It need not be aligned or initialised.
+                    #[doc(alias = "n" $field:lower_camel)]
                     #[inline]
                     $field_vis unsafe fn [<write_ $field:snake>](address: *mut Self, value: $ty) {
                         // SAFETY: the caller vouches for the field, and no other is touched.

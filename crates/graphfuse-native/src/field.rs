@@ -10,6 +10,7 @@ use std::mem::MaybeUninit;
 /// [`bytemuck::Pod`] type with no `unsafe`. Anything else takes one line, and needs `Debug` too:
 ///
 /// ```
+/// # mod graphfuse { pub use graphfuse_native as native; }
 /// #[repr(C)]
 /// #[derive(Clone, Copy)]
 /// union Payload {
@@ -18,7 +19,14 @@ use std::mem::MaybeUninit;
 /// }
 ///
 /// // SAFETY: a union of integers is valid whatever its bytes hold.
-/// unsafe impl graphfuse_native::Field for Payload {}
+/// unsafe impl graphfuse::native::Field for Payload {}
+/// ```
+///
+/// A type that some bytes are not a value of is refused:
+///
+/// ```compile_fail,E0277
+/// # use graphfuse_native::native_struct;
+/// native_struct! { struct Switch { on: bool } }
 /// ```
 ///
 /// # Safety
@@ -56,11 +64,12 @@ pub trait Nullable: Field {
 /// Implements [`Field`] for types that are [`bytemuck::Pod`], such as integer newtypes.
 ///
 /// ```
+/// # mod graphfuse { pub use graphfuse_native as native; }
 /// #[repr(transparent)]
 /// #[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
 /// struct Status(u32);
 ///
-/// graphfuse_native::pod_field!(Status);
+/// graphfuse::native::pod_field!(Status);
 /// ```
 #[macro_export]
 macro_rules! pod_field {

@@ -3,8 +3,12 @@
 //! Declare a struct with [`native_struct!`], and [`NativeStruct`] gives it everything that an LWJGL
 //! struct class has. Searching for a Java name, such as `createSafe`, finds the Rust one.
 //!
+//! The `graphfuse` crate exports all of this as `graphfuse::native`, the path that the examples use.
+//! On its own it is `graphfuse_native`, and knows nothing of CUDA.
+//!
 //! ```
-//! use graphfuse_native::{MemoryStack, NativeStruct, native_struct};
+//! # mod graphfuse { pub use graphfuse_native as native; }
+//! use graphfuse::native::{MemoryStack, NativeStruct, native_struct};
 //!
 //! native_struct! {
 //!     pub struct Fill { pub dst: u64 where non_null, pub value: u32, pub width: u32 }
@@ -16,7 +20,7 @@
 //! assert_eq!(fills.iter().map(|fill| fill.width).sum::<u32>(), 96);
 //!
 //! MemoryStack::with_thread(|frame| frame.calloc::<Fill>()?.set_from(&fills[0]).validate())?;
-//! # Ok::<(), graphfuse_native::Error>(())
+//! # Ok::<(), graphfuse::native::Error>(())
 //! ```
 //!
 //! | memory | one struct | many |

@@ -74,6 +74,7 @@ pub unsafe trait NativeStruct: Field {
 
     /// Copies every field of `source`.
     #[inline]
+    #[doc(alias = "set")]
     fn set_from(&mut self, source: &Self) -> &mut Self {
         *self = *source;
         self
@@ -189,6 +190,7 @@ pub unsafe trait NativeStruct: Field {
 
     /// [`malloc_stack`](Self::malloc_stack) for `capacity` structs.
     #[inline]
+    #[doc(alias = "mallocStack")]
     fn malloc_stack_buffer<R>(
         capacity: usize,
         body: impl FnOnce(UninitBuffer<&mut [MaybeUninit<Self>]>) -> R,
@@ -198,6 +200,7 @@ pub unsafe trait NativeStruct: Field {
 
     /// [`calloc_stack`](Self::calloc_stack) for `capacity` structs.
     #[inline]
+    #[doc(alias = "callocStack")]
     fn calloc_stack_buffer<R>(
         capacity: usize,
         body: impl FnOnce(Buffer<&mut [Self]>) -> R,
@@ -233,6 +236,7 @@ pub unsafe trait NativeStruct: Field {
     /// Any other address must hold an initialised struct that may be written, and that nothing
     /// else uses or frees during `'a`. Assigning a whole struct may leave its padding uninitialised.
     #[inline]
+    #[doc(alias = "create")]
     unsafe fn from_address<'a>(address: *mut Self) -> Result<&'a mut Self> {
         // SAFETY: the caller vouches for what was not checked.
         Ok(unsafe { checked_slice(address, 1)?.cast().as_mut() })
@@ -259,6 +263,7 @@ pub unsafe trait NativeStruct: Field {
     /// # Safety
     /// As for [`from_address`](Self::from_address), with `capacity` structs in one allocation.
     #[inline]
+    #[doc(alias = "create")]
     unsafe fn buffer_from_address<'a>(
         address: *mut Self,
         capacity: usize,

@@ -18,24 +18,26 @@ use crate::{Buffer, Error, Field, Result, UninitBuffer};
 /// alignment.
 ///
 /// ```
-/// let stack = graphfuse_native::MemoryStack::new(1024)?;
+/// # mod graphfuse { pub use graphfuse_native as native; }
+/// use graphfuse::native::{Error, MemoryStack};
+///
+/// let stack = MemoryStack::new(1024)?;
 /// stack.push(|outer| {
 ///     let total = outer.calloc::<u64>()?;
 ///     outer.push(|inner| {
 ///         *total += inner.malloc_buffer(4)?.fill_with(|i| i as u64).iter().sum::<u64>();
-///         Ok::<(), graphfuse_native::Error>(())
+///         Ok::<(), Error>(())
 ///     })?;
 ///     assert_eq!((*total, stack.pointer()), (6, 1016));
-///     Ok::<(), graphfuse_native::Error>(())
+///     Ok::<(), Error>(())
 /// })?;
-/// # Ok::<(), graphfuse_native::Error>(())
+/// # Ok::<(), Error>(())
 /// ```
 pub struct MemoryStack {
     /// Raw, so that moving or borrowing the stack says nothing about the structs in it.
     base: NonNull<u8>,
-    /// The free bytes, less `LEVEL` for each open frame. Every state of an inner frame is thus
-    /// below every state of an outer one, and one comparison finds both a full stack and an
-    /// allocation from a frame that is not the innermost.
+    /// The free bytes, less `LEVEL` for each open frame. One store thus opens or ends a frame, and
+    /// every state of an inner frame is below every state of an outer one.
     state: Cell<i64>,
     size: usize,
 }
@@ -77,15 +79,18 @@ impl MemoryStack {
     #[inline]
     #[doc(alias("stackPush", "stackGet", "stackPop"))]
     pub fn with_thread<R>(body: impl FnOnce(&Frame<'_>) -> R) -> R {
-        let spare;
+        #[cold]
+        #[inline(never)]
+        fn fill(spare: &mut Option<MemoryStack>) -> &MemoryStack {
+            spare.get_or_insert_default()
+        }
+
+        let mut spare = None;
         let stack = match THREAD_STACK.try_with(std::ptr::from_ref) {
             // SAFETY: the thread's destructors run one at a time, so not during this call.
             Ok(stack) => unsafe { &*stack },
             // Another thread-local's destructor is calling, after this one's has run.
-            Err(_) => {
-                spare = Self::default();
-                &spare
-            }
+            Err(_) => fill(&mut spare),
         };
         stack.push(body)
     }
@@ -97,12 +102,14 @@ impl MemoryStack {
         let state_before = self.state.get();
         let state = state_before - LEVEL;
         self.state.set(state);
+        let floor = state & -LEVEL;
         // Frames exist only here, so they end in the reverse order of their start.
         let frame = Frame {
             stack: self,
-            base: self.base,
+            origin: self.base.as_ptr().wrapping_sub(floor as usize),
+            state: Cell::new(state),
             state_before,
-            floor: state & -LEVEL,
+            floor,
         };
         body(&frame)
     }
@@ -158,10 +165,13 @@ impl fmt::Debug for MemoryStack {
 /// An open frame of a [`MemoryStack`]. What it allocates borrows it, and so cannot outlive it.
 ///
 /// Each allocation fails if the stack is full, or if a frame inside this one is open.
-#[derive(Debug)]
 pub struct Frame<'stack> {
     stack: &'stack MemoryStack,
-    base: NonNull<u8>,
+    /// The address that state 0 would stand for: adding one of this frame's states gives its top.
+    origin: *mut u8,
+    /// The stack's state while this frame is the innermost. This copy can stay in a register, so an
+    /// allocation does not wait for the store of the one before it.
+    state: Cell<i64>,
     state_before: i64,
     /// The state in which this frame is the innermost and no byte is free.
     floor: i64,
@@ -189,14 +199,18 @@ impl Frame<'_> {
     #[doc(alias = "mallocStack")]
     pub fn malloc<T: Field>(&self) -> Result<&mut MaybeUninit<T>> {
         // SAFETY: the bytes fit a `T`, and are the caller's alone until the frame ends.
-        Ok(unsafe { self.allocate(Layout::new::<T>())?.cast().as_mut() })
+        Ok(unsafe {
+            self.allocate(size_of::<T>(), align_of::<T>())?
+                .cast()
+                .as_mut()
+        })
     }
 
     /// One struct with all its bits zero.
     #[inline]
     #[doc(alias = "callocStack")]
     pub fn calloc<T: Field>(&self) -> Result<&mut T> {
-        Ok(&mut self.zeroed(1)?[0])
+        Ok(&mut self.zeroed(1, 1)?[0])
     }
 
     /// `capacity` structs that have yet to be written.
@@ -205,7 +219,8 @@ impl Frame<'_> {
         &self,
         capacity: usize,
     ) -> Result<UninitBuffer<&mut [MaybeUninit<T>]>> {
-        let start = self.allocate(array_layout::<T>(capacity)?)?.cast().as_ptr();
+        let size = array_layout::<T>(capacity)?.size();
+        let start = self.allocate(size, align_of::<T>())?.cast().as_ptr();
         // SAFETY: as in `malloc`, for `capacity` elements.
         Ok(UninitBuffer::new(unsafe {
             slice::from_raw_parts_mut(start, capacity)
@@ -215,20 +230,21 @@ impl Frame<'_> {
     /// `capacity` structs with all their bits zero.
     #[inline]
     pub fn calloc_buffer<T: Field>(&self, capacity: usize) -> Result<Buffer<&mut [T]>> {
-        self.zeroed(capacity).map(Buffer::new)
+        self.zeroed(capacity, 1).map(Buffer::new)
     }
 
     /// `size` zeroed bytes, to use as a [`Container`](crate::Container). As in LWJGL, they are
     /// aligned for a pointer.
     #[inline]
     pub fn calloc_bytes(&self, size: usize) -> Result<Buffer<&mut [u8]>> {
-        let words = self.zeroed::<usize>(size.div_ceil(size_of::<usize>()))?;
-        Ok(Buffer::new(&mut bytemuck::cast_slice_mut(words)[..size]))
+        self.zeroed(size, align_of::<usize>()).map(Buffer::new)
     }
 
+    /// `capacity` zeroed elements, aligned for `T` and to `align`.
     #[inline]
-    fn zeroed<T: Field>(&self, capacity: usize) -> Result<&mut [T]> {
-        let start = self.allocate(array_layout::<T>(capacity)?)?.cast::<T>();
+    fn zeroed<T: Field>(&self, capacity: usize, align: usize) -> Result<&mut [T]> {
+        let size = array_layout::<T>(capacity)?.size();
+        let start = self.allocate(size, align.max(align_of::<T>()))?.cast::<T>();
         // SAFETY: as in `malloc`, for `capacity` elements, and zeros are a valid `Field`.
         unsafe {
             start.write_bytes(0, capacity);
@@ -236,37 +252,47 @@ impl Frame<'_> {
         }
     }
 
+    /// `size` is at most `isize::MAX`, and `align` is a type's alignment.
+    ///
+    /// The errors are built in place, because a call would force the frame out of registers.
     #[inline]
-    fn allocate(&self, layout: Layout) -> Result<NonNull<u8>> {
-        let (stack, size, align) = (self.stack, layout.size(), layout.align());
+    fn allocate(&self, size: usize, align: usize) -> Result<NonNull<u8>> {
+        let stack = self.stack;
+        if stack.state.get() < self.floor {
+            // The inner frame would take the bytes back when it ends.
+            return refuse(Error::OuterFrame {
+                frame: frames_in(self.floor),
+                innermost: stack.frame_index(),
+            });
+        }
         // Any larger size fails just the same, and could make the subtraction wrap.
-        let mut state = stack.state.get() - (size as i64).min(LEVEL);
+        let mut state = self.state.get() - (size as i64).min(LEVEL);
         state -= if align <= MALLOC_ALIGN {
             state & (align as i64 - 1)
         } else {
-            state.wrapping_add(self.base.addr().get() as i64) & (align as i64 - 1)
+            state.wrapping_add(self.origin.addr() as i64) & (align as i64 - 1)
         };
         if state < self.floor {
-            return Err(self.refusal(layout));
+            return refuse(Error::StackFull {
+                size,
+                align,
+                free: stack.pointer(),
+                capacity: stack.size,
+            });
         }
+        self.state.set(state);
         stack.state.set(state);
-        // SAFETY: the offset is at most what was free.
-        Ok(unsafe { self.base.add(state as u32 as usize) })
+        // SAFETY: this is `base` plus the bytes that are still free, so it is in the block.
+        Ok(unsafe { NonNull::new_unchecked(self.origin.wrapping_add(state as usize)) })
     }
+}
 
-    #[cold]
-    fn refusal(&self, layout: Layout) -> Error {
-        let (frame, innermost) = (frames_in(self.floor), self.stack.frame_index());
-        if frame != innermost {
-            // The inner frame would take the bytes back when it ends.
-            return Error::OuterFrame { frame, innermost };
-        }
-        Error::StackFull {
-            size: layout.size(),
-            align: layout.align(),
-            free: self.stack.pointer(),
-            capacity: self.stack.size,
-        }
+impl fmt::Debug for Frame<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Frame")
+            .field("index", &frames_in(self.floor))
+            .field("stack", self.stack)
+            .finish()
     }
 }
 
@@ -280,4 +306,15 @@ impl Drop for Frame<'_> {
 #[inline]
 fn frames_in(state: i64) -> usize {
     -state.div_euclid(LEVEL) as usize
+}
+
+/// `Err`, for a branch that is rarely taken.
+#[inline(always)]
+fn refuse<T>(error: Error) -> Result<T> {
+    #[cold]
+    #[inline]
+    fn unlikely() {}
+
+    unlikely();
+    Err(error)
 }

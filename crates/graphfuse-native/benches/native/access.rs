@@ -5,7 +5,8 @@ use std::ops::DerefMut;
 
 use graphfuse_native::{Buffer, ByteBuffer, MemoryStack, NativeStruct};
 
-use crate::{Params, race};
+use crate::Params;
+use crate::race::{PLACES, placed, race};
 
 /// Small enough for the L1 cache, where waiting for memory cannot hide any overhead.
 const LEN: usize = 512;
@@ -22,7 +23,7 @@ struct Plain {
 }
 
 /// A loop over the structs, which is also given their indices in random order.
-type Loop<B> = fn(&mut B, &[usize]) -> Option<usize>;
+type Loop<B> = [fn(&mut B, &[usize]) -> Option<usize>; PLACES];
 
 struct Case<S> {
     name: &'static str,
@@ -34,63 +35,75 @@ fn cases<S: DerefMut<Target = [Params]>>() -> [Case<S>; 7] {
     [
         Case {
             name: "iterate and read",
-            plain: |all, _| Some(all.iter().map(|p| p.width * p.height).sum()),
-            native: |all, _| Some(all.iter().map(|p| p.width * p.height).sum()),
+            plain: placed!(|all, _| Some(all.iter().map(|p| p.width * p.height).sum())),
+            native: placed!(|all, _| Some(all.iter().map(|p| p.width * p.height).sum())),
         },
         Case {
             name: "iterate with chained setters",
-            plain: |all, _| {
+            plain: placed!(|all, _| {
                 for (i, p) in all.iter_mut().enumerate() {
                     (p.pitch, p.value, p.height) = (i, 7, 2);
                 }
                 None
-            },
-            native: |all, _| {
+            }),
+            native: placed!(|all, _| {
                 for (i, p) in all.iter_mut().enumerate() {
                     p.set_pitch(i).set_value(7).set_height(2);
                 }
                 None
-            },
+            }),
         },
         Case {
             name: "read `buffer[i].width`",
-            plain: |all, order| Some(order.iter().map(|&i| all[i].width).sum()),
-            native: |all, order| Some(order.iter().map(|&i| all[i].width).sum()),
+            plain: placed!(|all, order| Some(order.iter().map(|&i| all[i].width).sum())),
+            native: placed!(|all, order| Some(order.iter().map(|&i| all[i].width).sum())),
         },
         Case {
             name: "write `buffer[i].width`",
-            plain: |all, order| {
+            plain: placed!(|all, order| {
                 for &i in order {
                     all[i].width = i;
                 }
                 None
-            },
-            native: |all, order| {
+            }),
+            native: placed!(|all, order| {
                 for &i in order {
                     all[i].width = i;
                 }
                 None
-            },
+            }),
         },
         Case {
             name: "`get_at(i)`, against `get(i)`",
-            plain: |all, order| order.iter().map(|&i| Some(all.get(i)?.width)).sum(),
-            native: |all, order| order.iter().map(|&i| Some(all.get_at(i).ok()?.width)).sum(),
+            plain: placed!(|all, order| {
+                let mut sum = 0;
+                for &i in order {
+                    sum += all.get(i)?.width;
+                }
+                Some(sum)
+            }),
+            native: placed!(|all, order| {
+                let mut sum = 0;
+                for &i in order {
+                    sum += all.get_at(i).ok()?.width;
+                }
+                Some(sum)
+            }),
         },
         Case {
             name: "`get_next`, against iterating",
-            plain: |all, _| Some(all.iter().map(|p| p.width * p.height).sum()),
-            native: |all, _| {
+            plain: placed!(|all, _| Some(all.iter().map(|p| p.width * p.height).sum())),
+            native: placed!(|all, _| {
                 let mut sum = 0;
                 while let Ok(p) = all.get_next() {
                     sum += p.width * p.height;
                 }
                 Some(sum)
-            },
+            }),
         },
         Case {
             name: "`put`, against `slice[i] = value`",
-            plain: |all, order| {
+            plain: placed!(|all, order| {
                 for (i, &width) in order.iter().enumerate() {
                     all[i] = Plain {
                         dst: 1,
@@ -102,8 +115,8 @@ fn cases<S: DerefMut<Target = [Params]>>() -> [Case<S>; 7] {
                     };
                 }
                 None
-            },
-            native: |all, order| {
+            }),
+            native: placed!(|all, order| {
                 for &width in order {
                     all.put(Params {
                         dst: 1,
@@ -116,7 +129,7 @@ fn cases<S: DerefMut<Target = [Params]>>() -> [Case<S>; 7] {
                     .ok()?;
                 }
                 None
-            },
+            }),
         },
     ]
 }
@@ -126,19 +139,14 @@ fn measure<S: DerefMut<Target = [Params]>>(mut buffer: Buffer<S>) -> [(&'static 
     let mut order: Vec<usize> = (0..LEN).collect();
     fastrand::Rng::with_seed(0).shuffle(&mut order);
     cases::<S>().map(|case| {
-        let plain = |buffer: &mut Buffer<S>| {
-            black_box(black_box(case.plain)(
-                bytemuck::cast_slice_mut(buffer.rewind()),
-                &order,
-            ));
-        };
-        let native = |buffer: &mut Buffer<S>| {
-            black_box(black_box(case.native)(buffer.rewind(), &order));
-        };
-        (
-            case.name,
-            race(&mut buffer, [&plain, &native]).map(|ns| ns / LEN as f64),
-        )
+        let times = race(|contender, place| {
+            let buffer = buffer.rewind();
+            black_box(match contender {
+                0 => black_box(case.plain[place])(bytemuck::cast_slice_mut(buffer), &order),
+                _ => black_box(case.native[place])(buffer, &order),
+            });
+        });
+        (case.name, times.map(|ns| ns / LEN as f64))
     })
 }
 

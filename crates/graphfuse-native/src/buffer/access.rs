@@ -6,34 +6,56 @@ use super::{Buffer, Cursor};
 use crate::{Error, Result};
 
 impl Cursor {
-    /// The position, if at least `wanted` elements remain.
     #[inline]
-    fn require(&self, wanted: usize) -> Result<usize> {
-        let (position, limit) = (self.position(), self.limit);
-        if wanted > self.remaining {
-            return Err(Error::Exhausted {
-                wanted,
-                position,
-                limit,
-            });
+    fn exhausted(&self, wanted: usize) -> Error {
+        Error::Exhausted {
+            wanted,
+            position: self.position,
+            limit: self.limit,
         }
-        Ok(position)
+    }
+
+    /// The position, if an element remains. This is the same comparison as the bounds check that
+    /// follows it, so the compiler makes only one.
+    #[inline]
+    fn current(&self) -> Result<usize> {
+        if self.position >= self.limit {
+            return Err(self.exhausted(1));
+        }
+        Ok(self.position)
+    }
+
+    #[inline]
+    fn below_limit(&self, index: usize) -> Result<usize> {
+        let limit = self.limit;
+        if index >= limit {
+            return Err(Error::Index { index, limit });
+        }
+        Ok(index)
+    }
+
+    /// Moves past the next element, and returns its index.
+    #[inline]
+    pub(super) fn next(&mut self) -> Result<usize> {
+        let index = self.position;
+        // The compiler moves these stores out of a loop only if they come before the check.
+        (self.position, self.remaining) = (index.wrapping_add(1), self.remaining.wrapping_sub(1));
+        if index >= self.limit {
+            (self.position, self.remaining) = (index, 0);
+            return Err(self.exhausted(1));
+        }
+        Ok(index)
     }
 
     /// Moves past the next `wanted` elements, and returns their indices.
     #[inline]
     pub(super) fn advance(&mut self, wanted: usize) -> Result<Range<usize>> {
-        let position = self.require(wanted)?;
+        if wanted > self.remaining {
+            return Err(self.exhausted(wanted));
+        }
+        self.position += wanted;
         self.remaining -= wanted;
-        Ok(position..position + wanted)
-    }
-
-    #[inline]
-    pub(super) fn next(&mut self) -> Result<usize> {
-        let index = self.require(1);
-        // A store on both paths is one that the compiler can move out of a loop.
-        self.remaining = self.remaining.saturating_sub(1);
-        index
+        Ok(self.position - wanted..self.position)
     }
 }
 
@@ -44,7 +66,7 @@ impl<T, S: Deref<Target = [T]>> Buffer<S> {
     /// If no element remains.
     #[inline]
     pub fn current(&self) -> Result<&T> {
-        Ok(&self.storage[..self.cursor.limit][self.cursor.require(1)?])
+        Ok(&self.storage[..self.cursor.limit][self.cursor.current()?])
     }
 
     /// The element at the position, which moves past it.
@@ -64,10 +86,7 @@ impl<T, S: Deref<Target = [T]>> Buffer<S> {
     #[inline]
     #[doc(alias = "get")]
     pub fn get_at(&self, index: usize) -> Result<&T> {
-        let limit = self.cursor.limit;
-        self.storage[..limit]
-            .get(index)
-            .ok_or(Error::Index { index, limit })
+        Ok(&self.storage[..self.cursor.limit][self.cursor.below_limit(index)?])
     }
 
     /// Fills `destination` from the position, which moves past what was copied.
@@ -88,7 +107,7 @@ impl<T: Copy, S: DerefMut<Target = [T]>> Buffer<S> {
     /// [`current`](Self::current), for writing.
     #[inline]
     pub fn current_mut(&mut self) -> Result<&mut T> {
-        Ok(&mut self.storage[..self.cursor.limit][self.cursor.require(1)?])
+        Ok(&mut self.storage[..self.cursor.limit][self.cursor.current()?])
     }
 
     /// [`get_next`](Self::get_next), for writing.
@@ -100,10 +119,7 @@ impl<T: Copy, S: DerefMut<Target = [T]>> Buffer<S> {
     /// [`get_at`](Self::get_at), for writing.
     #[inline]
     pub fn get_at_mut(&mut self, index: usize) -> Result<&mut T> {
-        let limit = self.cursor.limit;
-        self.storage[..limit]
-            .get_mut(index)
-            .ok_or(Error::Index { index, limit })
+        Ok(&mut self.storage[..self.cursor.limit][self.cursor.below_limit(index)?])
     }
 
     /// Writes `value` at the position, which moves past it.
@@ -120,6 +136,7 @@ impl<T: Copy, S: DerefMut<Target = [T]>> Buffer<S> {
     /// # Errors
     /// If `index` is not below the limit.
     #[inline]
+    #[doc(alias = "put")]
     pub fn put_at(&mut self, index: usize, value: T) -> Result<&mut Self> {
         self.apply_at(index, |element| *element = value)
     }
@@ -130,6 +147,7 @@ impl<T: Copy, S: DerefMut<Target = [T]>> Buffer<S> {
     /// # Errors
     /// If too few elements remain. Nothing is copied then.
     #[inline]
+    #[doc(alias = "put")]
     pub fn put_slice(&mut self, source: &[T]) -> Result<&mut Self> {
         self.storage[self.cursor.advance(source.len())?].copy_from_slice(source);
         Ok(self)

@@ -15,7 +15,7 @@ impl<T, S: Deref<Target = [T]>> Buffer<S> {
     /// The index of the next element to get or put.
     #[inline]
     pub fn position(&self) -> usize {
-        self.cursor.position()
+        self.cursor.position
     }
 
     /// The index of the first element that may not be used.
@@ -47,7 +47,7 @@ impl<T, S: Deref<Target = [T]>> Buffer<S> {
         if position > limit {
             return Err(Error::Position { position, limit });
         }
-        self.cursor.remaining = limit - position;
+        self.cursor = Cursor::new(position, limit);
         self.cursor.mark = mark.filter(|&mark| mark <= position);
         Ok(self)
     }
@@ -70,7 +70,7 @@ impl<T, S: Deref<Target = [T]>> Buffer<S> {
     /// Remembers the position for [`reset`](Self::reset).
     #[inline]
     pub fn mark(&mut self) -> &mut Self {
-        self.cursor.mark = Some(self.cursor.position());
+        self.cursor.mark = Some(self.cursor.position);
         self
     }
 
@@ -87,21 +87,21 @@ impl<T, S: Deref<Target = [T]>> Buffer<S> {
     /// Makes the whole capacity remain, and discards the mark. The elements do not change.
     #[inline]
     pub fn clear(&mut self) -> &mut Self {
-        self.cursor = Cursor::up_to(self.capacity());
+        self.cursor = Cursor::new(0, self.capacity());
         self
     }
 
     /// Makes the elements before the position remain, and discards the mark.
     #[inline]
     pub fn flip(&mut self) -> &mut Self {
-        self.cursor = Cursor::up_to(self.cursor.position());
+        self.cursor = Cursor::new(0, self.cursor.position);
         self
     }
 
     /// Moves the position to 0, and discards the mark.
     #[inline]
     pub fn rewind(&mut self) -> &mut Self {
-        self.cursor = Cursor::up_to(self.cursor.limit);
+        self.cursor = Cursor::new(0, self.cursor.limit);
         self
     }
 }
@@ -112,7 +112,7 @@ impl<T: Copy, S: DerefMut<Target = [T]>> Buffer<S> {
     pub fn compact(&mut self) -> &mut Self {
         let kept = self.remaining();
         self.storage.copy_within(self.cursor.range(), 0);
-        self.clear().cursor.remaining -= kept;
+        self.cursor = Cursor::new(kept, self.capacity());
         self
     }
 }

@@ -19,11 +19,12 @@ pub use uninit::{UninitBuffer, UninitStorage};
 /// written if `S` can.
 ///
 /// ```
-/// let mut buffer = graphfuse_native::Buffer::new(vec![0_u32; 8]);
+/// # mod graphfuse { pub use graphfuse_native as native; }
+/// let mut buffer = graphfuse::native::Buffer::new(vec![0_u32; 8]);
 /// buffer.put(1)?.put_slice(&[2, 3])?.flip();
 /// assert_eq!(*buffer.get_next()?, 1);
 /// assert_eq!(buffer[..], [2, 3]);
-/// # Ok::<(), graphfuse_native::Error>(())
+/// # Ok::<(), graphfuse::native::Error>(())
 /// ```
 #[derive(Clone)]
 #[doc(alias(
@@ -42,32 +43,29 @@ pub struct Buffer<S> {
 #[derive(Clone, Copy)]
 pub(crate) struct Cursor {
     mark: Option<usize>,
-    /// Kept in place of the position. With a length that it did not compute, the compiler unrolls
-    /// loops over a buffer exactly as it does those over a plain slice.
-    remaining: usize,
+    position: usize,
     limit: usize,
+    /// Always `limit - position`. The compiler unrolls a loop over a buffer as it does one over a
+    /// plain slice only if the length is a single number that it did not compute.
+    remaining: usize,
 }
 
 impl Cursor {
-    /// At the start, with no mark.
+    /// With no mark.
     #[inline]
-    fn up_to(limit: usize) -> Self {
+    fn new(position: usize, limit: usize) -> Self {
         Self {
             mark: None,
-            remaining: limit,
+            position,
             limit,
+            remaining: limit - position,
         }
-    }
-
-    #[inline]
-    fn position(&self) -> usize {
-        self.limit - self.remaining
     }
 
     /// The indices of the remaining elements.
     #[inline]
     fn range(&self) -> Range<usize> {
-        self.position()..self.limit
+        self.position..self.position + self.remaining
     }
 }
 
@@ -76,7 +74,7 @@ impl<T, S: Deref<Target = [T]>> Buffer<S> {
     #[inline]
     pub fn new(storage: S) -> Self {
         Self {
-            cursor: Cursor::up_to(storage.len()),
+            cursor: Cursor::new(0, storage.len()),
             storage,
         }
     }

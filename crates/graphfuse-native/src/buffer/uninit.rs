@@ -55,13 +55,16 @@ impl<'a, T: Field> UninitStorage for &'a mut [MaybeUninit<T>] {
 /// [`flip`](Self::flip) or [`fill_with`](Self::fill_with) turns it into a [`Buffer`].
 ///
 /// ```
-/// graphfuse_native::MemoryStack::with_thread(|frame| {
+/// # mod graphfuse { pub use graphfuse_native as native; }
+/// use graphfuse::native::{Error, MemoryStack};
+///
+/// MemoryStack::with_thread(|frame| {
 ///     let mut numbers = frame.malloc_buffer::<u32>(3)?;
 ///     numbers.put(1)?.put(2)?;
 ///     assert_eq!(numbers.flip()[..], [1, 2]);
-///     Ok::<(), graphfuse_native::Error>(())
+///     Ok::<(), Error>(())
 /// })?;
-/// # Ok::<(), graphfuse_native::Error>(())
+/// # Ok::<(), Error>(())
 /// ```
 pub struct UninitBuffer<S> {
     storage: S,
@@ -73,7 +76,7 @@ impl<S: UninitStorage> UninitBuffer<S> {
     #[inline]
     pub(crate) fn new(storage: S) -> Self {
         Self {
-            cursor: Cursor::up_to(storage.len()),
+            cursor: Cursor::new(0, storage.len()),
             storage,
         }
     }
@@ -87,7 +90,7 @@ impl<S: UninitStorage> UninitBuffer<S> {
     /// How many elements have been put.
     #[inline]
     pub fn position(&self) -> usize {
-        self.cursor.position()
+        self.cursor.position
     }
 
     /// Writes the next element.
@@ -117,7 +120,7 @@ impl<S: UninitStorage> UninitBuffer<S> {
     /// raising the limit makes it readable.
     #[inline]
     pub fn flip(self) -> Buffer<S::Init> {
-        let cursor = Cursor::up_to(self.position());
+        let cursor = Cursor::new(0, self.position());
         Buffer {
             cursor,
             ..self.fill_with(|_| zeroed())
@@ -138,7 +141,7 @@ impl<S: UninitStorage> UninitBuffer<S> {
     /// The address of the element at the position, for C to write through.
     #[inline]
     pub fn as_mut_ptr(&mut self) -> *mut S::Element {
-        self.storage[self.cursor.position()..].as_mut_ptr().cast()
+        self.storage[self.cursor.position..].as_mut_ptr().cast()
     }
 
     /// Makes the buffer readable once C has written it. All of the new buffer remains.

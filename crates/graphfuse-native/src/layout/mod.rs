@@ -1,7 +1,8 @@
 //! Works out where a C compiler puts the members of structs and unions, at compile time or run time.
 //!
 //! ```
-//! use graphfuse_native::layout::{self, Layout, Member};
+//! # mod graphfuse { pub use graphfuse_native as native; }
+//! use graphfuse::native::layout::{self, Layout, Member};
 //!
 //! // struct { char tag; union { int word; char text[5]; }; double scale; }
 //! const LAYOUT: Layout = layout::unwrap(

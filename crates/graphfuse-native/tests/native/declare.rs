@@ -48,3 +48,32 @@ fn padding_is_detected() {
     );
     assert_eq!((Packed::SIZEOF, Packed::ALIGNOF, Packed::WORD), (9, 1, 1));
 }
+
+/// The macros name nothing but their own crate, under whatever path it is reached.
+#[no_implicit_prelude]
+mod re_exported {
+    mod facade {
+        pub use ::graphfuse_native as native;
+    }
+
+    #[repr(transparent)]
+    #[derive(
+        ::core::clone::Clone,
+        ::core::marker::Copy,
+        ::core::fmt::Debug,
+        ::bytemuck::Pod,
+        ::bytemuck::Zeroable,
+    )]
+    pub struct Flags(u32);
+    facade::native::pod_field!(Flags);
+
+    facade::native::native_struct! {
+        pub struct Span { pub flags: Flags, pub start: u64 where non_null }
+    }
+}
+
+#[test]
+fn the_macros_need_no_imports() {
+    assert_eq!(re_exported::Span::START, 8);
+    assert!(re_exported::Span::default().validate().is_err());
+}

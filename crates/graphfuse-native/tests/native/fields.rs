@@ -147,8 +147,7 @@ fn is_null() {
     assert_eq!(p.set_height(0).is_null(Params::HEIGHT), Ok(true));
     assert_eq!(
         refusal(p.is_null(33)),
-        "`CUDA_MEMSET_NODE_PARAMS` (40 bytes) has no pointer-sized member at offset 33"
-            .replace("CUDA_MEMSET_NODE_PARAMS", Params::NAME)
+        "`Params` (40 bytes) has no pointer-sized member at offset 33"
     );
     assert!(p.is_null(usize::MAX).is_err());
 }

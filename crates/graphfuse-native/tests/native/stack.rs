@@ -70,8 +70,13 @@ fn stack_bytes_are_a_container() {
         dirty(frame);
         frame.calloc::<u8>().unwrap();
         let bytes = frame.calloc_bytes(43).unwrap();
-        assert_eq!((bytes.len(), frame.stack().pointer()), (43, 8));
+        assert_eq!((bytes.len(), frame.stack().pointer()), (43, 16));
         assert_eq!(*Params::view(bytes).unwrap(), Params::default());
+        assert_eq!(
+            refusal(frame.calloc_bytes(17)),
+            "the stack has 16 of its 64 bytes free, too few for 17 bytes aligned to 8"
+        );
+        assert!(frame.calloc_bytes(usize::MAX).is_err());
     });
 }
 
