@@ -30,6 +30,8 @@ pub use uninit::{UninitBuffer, UninitStorage};
 #[doc(alias(
     "StructBuffer",
     "CustomBuffer",
+    "ELEMENT_FACTORY",
+    "getElementFactory",
     "iterator",
     "stream",
     "parallelStream",

@@ -66,7 +66,9 @@ fn move_the_limit() {
 
 #[test]
 fn mark_and_reset() {
-    assert_eq!(cursor(midway().reset().unwrap()), (Some(1), 1, 4, 6));
+    let mut buffer = midway();
+    buffer.mark().set_position(4).unwrap();
+    assert_eq!(cursor(buffer.reset().unwrap()), (Some(2), 2, 4, 6));
     assert_eq!(
         refusal(numbered(3).reset()),
         "the buffer has no mark to reset to (position 0, limit 3)"
@@ -115,6 +117,7 @@ fn duplicate_shares_memory() {
     let mut duplicate = buffer.duplicate_mut();
     assert_eq!(cursor(&duplicate), (Some(1), 2, 4, 6));
     duplicate.put(params(9)).unwrap();
+    assert_eq!(buffer.duplicate().flip()[..], [params(0), params(1)]);
     assert_eq!(buffer[..], [params(9), params(3)]);
 }
 

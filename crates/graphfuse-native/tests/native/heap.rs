@@ -3,7 +3,7 @@
 use std::hint::black_box;
 use std::ptr;
 
-use graphfuse_native::{Buffer, ByteBuffer, Error, Heap, MemoryStack, NativeStruct};
+use graphfuse_native::{Buffer, ByteBuffer, Error, Heap, NativeStruct};
 
 use crate::{OverAligned, Params, numbered, params, refusal};
 
@@ -185,9 +185,5 @@ fn failed_allocation() {
             size: 1 << 62,
             align: 256
         }
-    );
-    assert_eq!(
-        refusal(MemoryStack::new(1 << 32)),
-        "a stack of 4294967296 bytes is larger than the limit, 4294967295"
     );
 }

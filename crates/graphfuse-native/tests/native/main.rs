@@ -1,4 +1,4 @@
-//! The crate's tests. `docs/native-structs.md` names the one that covers each Java member.
+//! The crate's tests. `docs/lwjgl-members.md` names the one that covers each Java member.
 #![allow(unsafe_code)]
 
 mod buffer;

@@ -187,6 +187,14 @@ fn a_full_stack_is_left_as_it_was() {
     );
 }
 
+#[test]
+fn a_stack_past_the_limit_is_refused() {
+    assert_eq!(
+        refusal(MemoryStack::new(1 << 32)),
+        "a stack of 4294967296 bytes is larger than the limit, 4294967295"
+    );
+}
+
 /// Allocates, and compares with the highest aligned address that fits, found by counting down.
 fn check_allocation<T: Field>(frame: &Frame, base: usize, capacity: usize) {
     let before = frame.stack().pointer();

@@ -18,7 +18,8 @@ fn bytes_at(position: usize, capacity: usize) -> ByteBuffer {
 
 #[test]
 fn view_is_live_at_the_containers_position() {
-    let mut bytes = bytes_at(8, 56);
+    let mut bytes = ByteBuffer::allocate(56).unwrap();
+    bytes.set_position(8).unwrap();
     let mut view = Params::view(&mut bytes).unwrap();
     view.set_value(0x0101_0101);
     assert_eq!(view.container()[15..21], [0, 1, 1, 1, 1, 0]);
