@@ -16,7 +16,7 @@ structs! {
     #[derive(PartialEq, Eq, Hash)]
     CUDA_MEMSET_NODE_PARAMS {
         /// The address of the first element. It must be a multiple of `element_size`.
-        dst: u64,
+        dst: u64 where non_null,
         /// The distance from the start of one row to the start of the next, in **bytes**.
         ///
         /// It is ignored when `height` is 1. Otherwise it must be at least
@@ -63,4 +63,17 @@ entry_points! {
     cuMemsetD2D32Async(
         dst: CUdeviceptr, pitch: usize, value: u32, width: usize, height: usize, stream: CUstream
     );
+}
+
+#[cfg(test)]
+mod tests {
+    use graphfuse_native::NativeStruct;
+
+    #[test]
+    fn validate_refuses_a_null_dst() {
+        let mut fill = super::CUDA_MEMSET_NODE_PARAMS::default();
+        let message = fill.validate().unwrap_err().to_string();
+        assert!(message.starts_with("`CUDA_MEMSET_NODE_PARAMS.dst` is null"));
+        assert_eq!(fill.set_dst(256).validate(), Ok(()));
+    }
 }

@@ -136,7 +136,7 @@ macro_rules! structs {
         $(#[$meta:meta])*
         $name:ident {$(
             $(#[$field_meta:meta])*
-            $field:ident $($c_name:literal)?: $ty:ty $([since $major:literal, $minor:literal])?,
+            $field:ident $($c_name:literal)?: $ty:ty $(where $rule:ident)? $([since $major:literal, $minor:literal])?,
         )+}
     )+) => {
         // The lints take the unchecked accessors that `native_struct!` adds for code of this crate.
@@ -151,7 +151,7 @@ macro_rules! structs {
                     $(#[$field_meta])*
                     $(#[doc = concat!("Needs driver ", $major, ".", $minor, ".")])?
                     $(#[doc(alias = $c_name)])?
-                    pub $field: $ty,
+                    pub $field: $ty $(where $rule)?,
                 )+}
             )+}
         }

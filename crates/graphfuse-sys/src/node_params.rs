@@ -68,7 +68,7 @@ structs! {
     }
     /// A host node.
     CUDA_HOST_NODE_PARAMS {
-        fn_ "fn": CUhostFn,
+        fn_ "fn": CUhostFn where non_null,
         user_data "userData": *mut c_void,
     }
     /// A child graph node.
