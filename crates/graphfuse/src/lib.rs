@@ -1,1 +1,61 @@
 //! Safe, fast CUDA Graphs that also run on the CPU.
+//!
+//! A [`Batch`] is a list of fills and copies that is checked once and then runs as one GPU launch.
+//!
+//! ```
+//! use graphfuse::{Device, Entry};
+//!
+//! let device = Device::best()?; // A GPU if there is one, else the CPU.
+//! let weights = device.upload(&[0.5f32; 1024])?;
+//! let saved = device.alloc::<f32>(1024)?;
+//! let image = device.alloc_2d::<u16>(1920, 1080)?;
+//!
+//! let mut batch = device.batch([
+//!     Entry::copy(&saved, &weights),
+//!     Entry::zero(&weights),
+//!     Entry::fill(image.view(.., 0..2)?, 0xffff),
+//! ])?;
+//! batch.run()?;
+//! assert_eq!(saved.download()?, [0.5; 1024]);
+//! # Ok::<(), graphfuse::Error>(())
+//! ```
+
+mod batch;
+mod check;
+mod cpu;
+mod cuda;
+mod device;
+mod entry;
+mod error;
+#[doc(hidden)]
+pub mod internal;
+mod memory;
+mod stream;
+mod table;
+
+pub use batch::Batch;
+pub use bytemuck::Pod;
+pub use device::Device;
+pub use entry::{CopyParams, Entry};
+pub use error::{Error, ErrorKind, Result};
+#[doc(inline)]
+pub use graphfuse_native as native;
+pub use graphfuse_plan::rules::Rule;
+pub use graphfuse_sys::CUDA_MEMSET_NODE_PARAMS;
+pub use memory::{Access, Buffer};
+pub use stream::Stream;
+pub use table::{Descriptor, Skipped, Table, TableBuilder};
+
+/// Runs the examples in the manual.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../../../docs/native-structs.md")]
+    struct NativeStructs;
+}
+
+/// Locks a mutex whose contents no panic can leave half changed.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex
+        .lock()
+        .unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,316 @@
+//! A list of fills and copies that runs as one launch.
+#![allow(unsafe_code)]
+
+use std::borrow::Cow;
+use std::fmt;
+use std::sync::Arc;
+
+use graphfuse_plan::{Op, Region, Waves};
+
+use crate::check::{Checked, Checker};
+use crate::cuda::{Lowering, Program, Replay};
+use crate::memory::Held;
+use crate::{Device, Entry, Error, Result, Stream, cpu};
+
+/// Fills and copies that have been checked, and that run with the effect of running in order.
+///
+/// Entries that do not depend on one another take one launch. A batch keeps its memory alive, and
+/// may be changed or dropped while a launch is in flight.
+///
+/// ```
+/// use graphfuse::native::NativeStruct;
+/// use graphfuse::{CUDA_MEMSET_NODE_PARAMS, Device, Entry};
+///
+/// let device = Device::best()?;
+/// let pool = device.alloc::<u32>(6)?;
+/// let mut fills = CUDA_MEMSET_NODE_PARAMS::calloc_buffer(3)?;
+/// for (i, fill) in (0..).zip(fills.iter_mut()) {
+///     fill.set(pool.address() + 8 * u64::from(i), 0, i, 4, 2, 1);
+/// }
+/// let mut batch = device.batch(&fills)?;
+/// batch.replay()?;
+/// batch.set(0, Entry::fill(pool.slice(..1)?, 9))?;
+/// batch.replay()?;
+/// assert_eq!(pool.download()?, [9, 0, 1, 1, 2, 2]);
+/// # Ok::<(), graphfuse::Error>(())
+/// ```
+pub struct Batch {
+    entries: Entries,
+    prepared: Arc<Prepared>,
+    /// Whether `entries` has changed since `prepared`.
+    changed: bool,
+    replay: Option<Replay>,
+    /// Whether `replay` runs `prepared`.
+    replay_is_current: bool,
+}
+
+/// Checked entries, by the user's indices.
+struct Entries {
+    checker: Checker,
+    ops: Vec<Op>,
+    owners: Vec<[u32; 2]>,
+}
+
+/// The owners of an entry that does nothing, and whose op means nothing.
+const IDLE: [u32; 2] = [u32::MAX; 2];
+
+struct Prepared {
+    held: Held,
+    waves: Waves,
+    /// `None` on the CPU.
+    program: Option<Program>,
+    /// Only the CPU needs these, and only if some entries are idle.
+    active: Option<Vec<Op>>,
+}
+
+impl Device {
+    /// Checks `entries`, and prepares them to run. They are [`Entry`]s or descriptors, in any collection.
+    ///
+    /// The first entry that breaks a rule is the error. A batch has at most 2²⁶ entries.
+    pub fn batch(&self, entries: impl IntoIterator<Item: Into<Entry>>) -> Result<Batch> {
+        let entries = Entries::new(self, entries)?;
+        let prepared = entries.prepare(entries.checker.held())?;
+        Ok(Batch {
+            entries,
+            prepared,
+            changed: false,
+            replay: None,
+            replay_is_current: false,
+        })
+    }
+}
+
+fn too_many() -> Error {
+    Error::invalid(
+        format_args!("a batch has at most {} entries", Waves::MAX_ENTRIES),
+        "split them over several batches",
+    )
+}
+
+#[inline]
+fn parts(checked: Option<Checked>) -> (Op, [u32; 2]) {
+    let idle = || {
+        Region::linear(0, 1)
+            .and_then(|byte| Op::fill(byte, 0, 1))
+            .expect("a valid fill")
+    };
+    checked.map_or_else(|| (idle(), IDLE), |checked| (checked.op, checked.owners))
+}
+
+impl Entries {
+    fn new(device: &Device, entries: impl IntoIterator<Item: Into<Entry>>) -> Result<Self> {
+        let entries = entries.into_iter();
+        let expected = entries.size_hint().0;
+        if expected > Waves::MAX_ENTRIES {
+            return Err(too_many());
+        }
+        let mut checker = Checker::new(device);
+        let (mut ops, mut owners) = (Vec::with_capacity(expected), Vec::with_capacity(expected));
+        for (index, entry) in entries.enumerate() {
+            if index == Waves::MAX_ENTRIES {
+                return Err(too_many());
+            }
+            let (op, owner) = parts(
+                checker
+                    .check(entry.into())
+                    .map_err(|error| error.at_entry(index))?,
+            );
+            ops.push(op);
+            owners.push(owner);
+        }
+        Ok(Self {
+            checker,
+            ops,
+            owners,
+        })
+    }
+
+    fn active(&self) -> Cow<'_, [Op]> {
+        if !self.owners.contains(&IDLE) {
+            return Cow::Borrowed(&self.ops);
+        }
+        self.ops
+            .iter()
+            .zip(&self.owners)
+            .filter(|&(_, &owners)| owners != IDLE)
+            .map(|(&op, _)| op)
+            .collect()
+    }
+
+    /// Lets go of memory that only replaced entries used.
+    fn trim(&mut self) -> Held {
+        self.checker.retain(
+            self.owners
+                .iter_mut()
+                .filter(|owners| **owners != IDLE)
+                .flatten(),
+        )
+    }
+
+    fn prepare(&self, held: Held) -> Result<Arc<Prepared>> {
+        let ops = self.active();
+        let waves = Waves::new(&ops);
+        let context = self.checker.device.context();
+        let program = context
+            .map(|context| Program::new(context, &ops, &waves, Lowering::Fastest))
+            .transpose()?;
+        let active = (program.is_none() && ops.len() < self.ops.len()).then(|| ops.into_owned());
+        Ok(Arc::new(Prepared {
+            held,
+            waves,
+            program,
+            active,
+        }))
+    }
+}
+
+impl Batch {
+    /// The device that runs it.
+    pub fn device(&self) -> &Device {
+        &self.entries.checker.device
+    }
+
+    /// The number of entries.
+    pub fn len(&self) -> usize {
+        self.entries.ops.len()
+    }
+
+    /// Whether there are no entries.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The launches that one [`run`](Self::run) takes: one, unless entries depend on one another.
+    ///
+    /// The CPU counts the groups of independent entries that it runs in turn.
+    pub fn launches(&mut self) -> Result<usize> {
+        self.refresh()?;
+        Ok(self
+            .prepared
+            .program
+            .as_ref()
+            .map_or(self.prepared.waves.len(), |program| program.commands.len()))
+    }
+
+    /// Replaces one entry for later launches. If it is refused, the batch stays as it was.
+    pub fn set(&mut self, index: usize, entry: impl Into<Entry>) -> Result<()> {
+        let (len, entries) = (self.len(), &mut self.entries);
+        if index >= len {
+            return Err(Error::invalid(
+                format_args!("the batch has {len} entries"),
+                "use update to change their number",
+            )
+            .at_entry(index));
+        }
+        if entries.checker.gathered() > 4 * len {
+            entries.trim();
+        }
+        let checked = entries
+            .checker
+            .check(entry.into())
+            .map_err(|error| error.at_entry(index))?;
+        (entries.ops[index], entries.owners[index]) = parts(checked);
+        self.changed = true;
+        Ok(())
+    }
+
+    /// Replaces all entries, with any number of new ones. If one is refused, the batch stays as it was.
+    pub fn update(&mut self, entries: impl IntoIterator<Item: Into<Entry>>) -> Result<()> {
+        let entries = Entries::new(self.device(), entries)?;
+        self.prepared = entries.prepare(entries.checker.held())?;
+        (self.entries, self.changed, self.replay_is_current) = (entries, false, false);
+        Ok(())
+    }
+
+    /// [`run_on`](Self::run_on) the default stream.
+    pub fn run(&mut self) -> Result<()> {
+        self.run_on(self.device().default_stream()?)
+    }
+
+    /// Launches the entries without waiting for them.
+    ///
+    /// If the stream is being captured, the graph gets the entries as they are now, and keeps their
+    /// memory alive for as long as it or any instance of it exists.
+    pub fn run_on(&mut self, stream: &Stream) -> Result<()> {
+        self.launch(stream, false)
+    }
+
+    /// [`replay_on`](Self::replay_on) the default stream.
+    pub fn replay(&mut self) -> Result<()> {
+        self.replay_on(self.device().default_stream()?)
+    }
+
+    /// Like [`run_on`](Self::run_on), but as a CUDA graph, which is cheaper from the second launch on.
+    ///
+    /// The first call instantiates the graph. No change to the batch makes it do so again.
+    pub fn replay_on(&mut self, stream: &Stream) -> Result<()> {
+        self.launch(stream, true)
+    }
+
+    /// The work of the entries that do something, and the memory that makes it safe to run.
+    pub(crate) fn work(&self) -> (Cow<'_, [Op]>, Held) {
+        (self.entries.active(), self.entries.checker.held())
+    }
+
+    #[inline]
+    fn refresh(&mut self) -> Result<()> {
+        if self.changed {
+            let held = self.entries.trim();
+            self.prepared = self.entries.prepare(held)?;
+            (self.changed, self.replay_is_current) = (false, false);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn launch(&mut self, stream: &Stream, as_graph: bool) -> Result<()> {
+        let lane = stream.lane_on(self.device())?;
+        self.refresh()?;
+        let Self {
+            entries,
+            prepared,
+            replay,
+            replay_is_current,
+            ..
+        } = self;
+        let _locked = prepared.held.lock()?;
+        let (Some(lane), Some(program)) = (lane, &prepared.program) else {
+            // SAFETY: the ops were checked against the held memory, which is locked.
+            unsafe {
+                cpu::run(
+                    prepared.active.as_ref().unwrap_or(&entries.ops),
+                    &prepared.waves,
+                )
+            };
+            return Ok(());
+        };
+        lane.submit(prepared, |queue| {
+            if !as_graph || queue.capturing || program.commands.is_empty() {
+                // SAFETY: `prepared` holds the program and its memory.
+                return unsafe { program.enqueue(queue) };
+            }
+            let as_one_kernel = || {
+                Program::new(
+                    queue.context,
+                    &entries.active(),
+                    &prepared.waves,
+                    Lowering::OneKernel,
+                )
+            };
+            let replay = match replay {
+                Some(replay) if *replay_is_current => replay,
+                Some(replay) => replay.aim(program, as_one_kernel).map(|()| replay)?,
+                None => replay.insert(Replay::new(queue.context, program, as_one_kernel)?),
+            };
+            *replay_is_current = true;
+            // SAFETY: it was aimed at this program, whose memory `prepared` holds.
+            unsafe { replay.launch(queue) }
+        })
+    }
+}
+
+impl fmt::Debug for Batch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Batch({} entries on {})", self.len(), self.device())
+    }
+}

@@ -1,0 +1,78 @@
+//! Our own kernels, loaded when first needed.
+#![allow(unsafe_code)]
+
+use std::ffi::CStr;
+use std::sync::Mutex;
+
+use graphfuse_sys::*;
+
+use super::context::Context;
+use crate::{Result, lock};
+
+#[derive(Default)]
+pub(super) struct Kernels {
+    batch: Mutex<Option<[CUfunction; 4]>>,
+    table: Mutex<Option<[CUfunction; 2]>>,
+}
+
+/// The kernels of `kernels/batch.cu`.
+#[derive(Clone, Copy)]
+pub(super) enum BatchKernel {
+    Wave,
+    Serial,
+    Inline,
+    Steps,
+}
+
+impl Context {
+    pub(super) fn batch_kernel(&self, kernel: BatchKernel) -> Result<CUfunction> {
+        const PTX: &str = concat!(include_str!("../../kernels/batch.ptx"), "\0");
+        let names = [
+            c"graphfuse_wave",
+            c"graphfuse_serial",
+            c"graphfuse_inline",
+            c"graphfuse_steps",
+        ];
+        let tuned = std::env::var("GF_IMAGE")
+            .ok()
+            .filter(|_| lock(&self.kernels.batch).is_none())
+            .map(|path| std::fs::read(path).unwrap());
+        Ok(self.load(
+            &self.kernels.batch,
+            tuned.as_deref().unwrap_or(PTX.as_bytes()),
+            names,
+        )?[kernel as usize])
+    }
+
+    /// The survey and the sweep.
+    pub(super) fn table_kernels(&self) -> Result<[CUfunction; 2]> {
+        const PTX: &str = concat!(include_str!("../../kernels/table.ptx"), "\0");
+        self.load(
+            &self.kernels.table,
+            PTX.as_bytes(),
+            [c"graphfuse_survey", c"graphfuse_sweep"],
+        )
+    }
+
+    fn load<const N: usize>(
+        &self,
+        slot: &Mutex<Option<[CUfunction; N]>>,
+        ptx: &[u8],
+        names: [&CStr; N],
+    ) -> Result<[CUfunction; N]> {
+        let mut slot = lock(slot);
+        if let Some(functions) = *slot {
+            return Ok(functions);
+        }
+        let driver = self.enter_relaxed()?;
+        let (mut module, mut functions) = (CUmodule::NULL, [CUfunction::NULL; N]);
+        // SAFETY: the text ends in a zero, and the module is never unloaded.
+        unsafe {
+            driver.cuModuleLoadData(&mut module, ptx.as_ptr().cast())?;
+            for (function, name) in functions.iter_mut().zip(names) {
+                driver.cuModuleGetFunction(function, module, name.as_ptr())?;
+            }
+        }
+        Ok(*slot.insert(functions))
+    }
+}

@@ -1,0 +1,214 @@
+//! Choosing the launches that run a list of fills and copies.
+#![allow(unsafe_code)]
+
+use bytemuck::{Pod, Zeroable, bytes_of, cast_slice};
+use graphfuse_plan::{Op, Waves};
+
+use super::command::Command;
+use super::context::Context;
+use super::kernels::BatchKernel;
+use super::lane::Queue;
+use super::memory::Block;
+use super::pieces::{self, Piece, Wave, tune};
+use crate::{Error, Result};
+
+/// One block runs waves of up to this many small ops sooner than a launch for each would.
+const THIN_WAVE: usize = 2;
+/// The driver spends a block on each row of a 2D node, so from this many rows our kernel wins.
+const PLAIN_ROWS: u64 = 256;
+
+/// What the launches should be like.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Lowering {
+    /// As many as is fastest, the driver's own nodes among them. They may run any number of times at once.
+    Fastest,
+    /// Exactly one kernel, so that it can replace any other. It may not run twice at once.
+    OneKernel,
+}
+
+/// Launches to run one after another, and the table that they read. It never changes, so launches
+/// that are in flight need no care. It does not hold the memory that it fills and copies.
+pub(crate) struct Program {
+    pub commands: Vec<Command>,
+    _table: Option<Block>,
+}
+
+enum Stage {
+    Plain(Command),
+    Parallel(Wave),
+    Serial(Wave),
+}
+
+/// `Step` of `kernels/batch.cu`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Step {
+    wave: Wave,
+    first_ticket: u32,
+    serial: u32,
+}
+
+fn too_large() -> Error {
+    Error::invalid(
+        "the batch needs more than 2³¹ blocks, about 32 TiB of writes",
+        "split it over several batches",
+    )
+}
+
+impl Program {
+    /// `waves` must be those of `ops`.
+    pub fn new(
+        context: &'static Context,
+        ops: &[Op],
+        waves: &Waves,
+        lowering: Lowering,
+    ) -> Result<Self> {
+        let mut table = Vec::new();
+        let mut stages = stages(ops, waves, lowering, &mut table).ok_or_else(too_large)?;
+        if lowering == Lowering::OneKernel && stages.len() > 1 {
+            return Self::stepped(context, &stages, table);
+        }
+        if lowering == Lowering::OneKernel && stages.is_empty() {
+            stages.push(Stage::Parallel(Wave::default()));
+        }
+        let is_inline = |wave: &Wave| wave.pieces().len() <= tune().inline;
+        let needs_table = stages.iter().any(|stage| match stage {
+            Stage::Plain(_) => false,
+            Stage::Parallel(wave) => !is_inline(wave),
+            Stage::Serial(_) => true,
+        });
+        let block = needs_table
+            .then(|| Block::new(context, 0, cast_slice(&table)))
+            .transpose()?;
+        let address = block.as_ref().map_or(0, |block| block.address);
+        let from_table = |which, wave: &Wave| {
+            kernel(
+                context,
+                which,
+                wave.blocks(),
+                [bytes_of(&address), bytes_of(wave)].concat(),
+            )
+        };
+        let commands = stages.into_iter().map(|stage| match stage {
+            Stage::Plain(command) => Ok(command),
+            Stage::Serial(wave) => from_table(BatchKernel::Serial, &wave),
+            Stage::Parallel(wave) if !is_inline(&wave) => from_table(BatchKernel::Wave, &wave),
+            Stage::Parallel(wave) => {
+                let mut argument =
+                    vec![0; tune().inline * size_of::<Piece>() + size_of::<Wave>() + 8];
+                let (pieces, rest) = argument.split_at_mut(tune().inline * size_of::<Piece>());
+                pieces[..wave.pieces().len() * size_of::<Piece>()]
+                    .copy_from_slice(cast_slice(&table[wave.pieces()]));
+                rest[..size_of::<Wave>()].copy_from_slice(bytes_of(&wave.alone()));
+                kernel(context, BatchKernel::Inline, wave.blocks().max(1), argument)
+            }
+        });
+        Ok(Self {
+            commands: commands.collect::<Result<_>>()?,
+            _table: block,
+        })
+    }
+
+    /// All stages in one launch. Its table is the pieces, then the steps, then two counters.
+    fn stepped(context: &'static Context, stages: &[Stage], table: Vec<Piece>) -> Result<Self> {
+        let mut contents = cast_slice(&table).to_vec();
+        drop(table);
+        let (steps, mut tickets) = (contents.len() as u64, 0u32);
+        for stage in stages {
+            let (Stage::Parallel(wave) | Stage::Serial(wave)) = *stage else {
+                unreachable!("not in this lowering")
+            };
+            let serial = matches!(stage, Stage::Serial(_)).into();
+            contents.extend(bytes_of(&Step {
+                wave,
+                first_ticket: tickets,
+                serial,
+            }));
+            tickets = i32::try_from(tickets + wave.blocks()).map_err(|_| too_large())? as u32;
+        }
+        let progress = contents.len() as u64;
+        contents.extend([0; 8]);
+        let block = Block::new(context, 0, &contents)?;
+        let argument = [
+            block.address,
+            block.address + steps,
+            block.address + progress,
+            stages.len() as u64,
+        ];
+        let command = kernel(
+            context,
+            BatchKernel::Steps,
+            tickets,
+            bytes_of(&argument).to_vec(),
+        )?;
+        Ok(Self {
+            commands: vec![command],
+            _table: Some(block),
+        })
+    }
+
+    /// # Safety
+    /// The program, and the memory that its ops touch, must be among the submission's `uses`.
+    #[inline]
+    pub unsafe fn enqueue(&self, queue: &Queue) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        self.commands
+            .iter()
+            .try_for_each(|command| unsafe { command.enqueue(queue) })
+    }
+}
+
+fn kernel(
+    context: &Context,
+    which: BatchKernel,
+    blocks: u32,
+    argument: Vec<u8>,
+) -> Result<Command> {
+    Ok(Command::Kernel {
+        function: context.batch_kernel(which)?,
+        blocks,
+        threads: 1 << tune().shift,
+        argument,
+    })
+}
+
+fn stages(
+    ops: &[Op],
+    waves: &Waves,
+    lowering: Lowering,
+    table: &mut Vec<Piece>,
+) -> Option<Vec<Stage>> {
+    let is_thin = |wave: &&[u32]| {
+        wave.len() <= THIN_WAVE
+            && wave
+                .iter()
+                .all(|&index| pieces::fits_a_block(&ops[index as usize]))
+    };
+    let (mut stages, mut waves) = (Vec::new(), waves.iter().peekable());
+    while let Some(wave) = waves.next() {
+        if waves.peek().is_some_and(is_thin) && is_thin(&wave) {
+            let first = table.len();
+            for &index in wave
+                .iter()
+                .chain(std::iter::from_fn(|| waves.next_if(is_thin)).flatten())
+            {
+                pieces::cut(&ops[index as usize], |_, piece| table.push(piece));
+            }
+            stages.push(Stage::Serial(Wave::serial(first..table.len())?));
+        } else if let (Lowering::Fastest, &[index]) = (lowering, wave)
+            && let Some(command) = plain_if_faster(&ops[index as usize].flattened())
+        {
+            stages.push(Stage::Plain(command));
+        } else {
+            stages.push(Stage::Parallel(Wave::append(
+                table,
+                wave.iter().map(|&index| &ops[index as usize]),
+            )?));
+        }
+    }
+    Some(stages)
+}
+
+fn plain_if_faster(op: &Op) -> Option<Command> {
+    (tune().plain == 1 && op.dst().rows() < PLAIN_ROWS).then(|| Command::plain(op))?
+}

@@ -1,0 +1,159 @@
+//! One fill or copy, as the user describes it.
+#![allow(unsafe_code)]
+
+use std::fmt;
+
+use bytemuck::Pod;
+use graphfuse_plan::{Op, rules};
+
+use crate::memory::Window;
+use crate::{Buffer, CUDA_MEMSET_NODE_PARAMS};
+
+graphfuse_native::native_struct! {
+    /// A copy: `height` rows of `width` bytes, at any alignment.
+    ///
+    /// This 48-byte C struct is the counterpart of [`CUDA_MEMSET_NODE_PARAMS`]. Each side must lie
+    /// inside one allocation, and the two may not share a byte.
+    #[derive(PartialEq, Eq, Hash)]
+    pub struct CopyParams {
+        /// The address of the first byte written.
+        pub dst: u64,
+        /// The bytes from one written row's start to the next. Ignored when `height` is 1.
+        pub dst_pitch: usize,
+        /// The address of the first byte read.
+        pub src: u64,
+        /// The bytes from one read row's start to the next. Ignored when `height` is 1.
+        pub src_pitch: usize,
+        /// The length of a row, in **bytes**. It must be at least 1.
+        pub width: usize,
+        /// The number of rows: 1 for a contiguous copy, and never 0.
+        pub height: usize,
+    }
+}
+
+const _: () = assert!(size_of::<CopyParams>() == 48, "CUDA needs a 64-bit target");
+// SAFETY: every field is an integer.
+unsafe impl bytemuck::Zeroable for CopyParams {}
+// SAFETY: it is `repr(C)` and all integers, and the assertion above rules out padding.
+unsafe impl Pod for CopyParams {}
+
+/// One fill or copy, from buffers or from a descriptor. It is checked when it is put to use.
+///
+/// An entry over an empty buffer does nothing.
+#[derive(Clone)]
+pub struct Entry(pub(crate) Form);
+
+#[derive(Clone)]
+pub(crate) enum Form {
+    RawFill(rules::Fill),
+    RawCopy(rules::Copy),
+    /// A valid shape, at addresses that still have to be looked up.
+    Op(Op),
+    /// The value's bytes repeat every `period`. Only a period of up to 8 has a meaningful `value`.
+    Fill {
+        dst: Window,
+        value: u64,
+        period: usize,
+    },
+    Copy {
+        dst: Window,
+        src: Window,
+    },
+}
+
+impl Entry {
+    /// Sets every byte to zero.
+    pub fn zero<T: Pod>(dst: impl AsRef<Buffer<T>>) -> Self {
+        Self(Form::Fill {
+            dst: dst.as_ref().window.clone(),
+            value: 0,
+            period: 1,
+        })
+    }
+
+    /// Sets every element to `value`, which has 1, 2, 4 or 8 bytes or repeats such a run of bytes.
+    pub fn fill<T: Pod>(dst: impl AsRef<Buffer<T>>, value: T) -> Self {
+        let bytes = bytemuck::bytes_of(&value);
+        let repeats = |&period: &usize| {
+            bytes.len().is_multiple_of(period) && bytes[period..] == bytes[..bytes.len() - period]
+        };
+        let period = [1, 2, 4, 8]
+            .into_iter()
+            .find(repeats)
+            .unwrap_or(bytes.len());
+        let value = bytes
+            .iter()
+            .take(period.min(8))
+            .rev()
+            .fold(0, |value, &byte| value << 8 | u64::from(byte));
+        Self(Form::Fill {
+            dst: dst.as_ref().window.clone(),
+            value,
+            period,
+        })
+    }
+
+    /// Copies `src` to `dst`. They have the same shape, or one has no gaps and as many elements.
+    pub fn copy<T: Pod>(dst: impl AsRef<Buffer<T>>, src: impl AsRef<Buffer<T>>) -> Self {
+        Self(Form::Copy {
+            dst: dst.as_ref().window.clone(),
+            src: src.as_ref().window.clone(),
+        })
+    }
+}
+
+impl From<CUDA_MEMSET_NODE_PARAMS> for Entry {
+    #[inline]
+    fn from(fill: CUDA_MEMSET_NODE_PARAMS) -> Self {
+        Self(Form::RawFill(rules::Fill {
+            dst: fill.dst,
+            pitch: fill.pitch as u64,
+            value: fill.value.into(),
+            element_size: fill.element_size.into(),
+            width: fill.width as u64,
+            height: fill.height as u64,
+        }))
+    }
+}
+
+impl From<CopyParams> for Entry {
+    #[inline]
+    fn from(copy: CopyParams) -> Self {
+        Self(Form::RawCopy(rules::Copy {
+            dst: copy.dst,
+            dst_pitch: copy.dst_pitch as u64,
+            src: copy.src,
+            src_pitch: copy.src_pitch as u64,
+            width: copy.width as u64,
+            height: copy.height as u64,
+        }))
+    }
+}
+
+impl<T: Clone + Into<Self>> From<&T> for Entry {
+    #[inline]
+    fn from(entry: &T) -> Self {
+        entry.clone().into()
+    }
+}
+
+impl<T: Clone + Into<Self>> From<&mut T> for Entry {
+    #[inline]
+    fn from(entry: &mut T) -> Self {
+        entry.clone().into()
+    }
+}
+
+impl fmt::Debug for Entry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Form::RawFill(fill) => fill.fmt(f),
+            Form::RawCopy(copy) => copy.fmt(f),
+            Form::Op(op) => op.fmt(f),
+            Form::Fill { dst, value, .. } => write!(f, "fill {:?} with {value:#x}", dst.region()),
+            Form::Copy { dst, src } => {
+                write!(f, "copy to {:?} from {:?}", dst.region(), src.region())
+            }
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! Queues of work.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::fmt;
+use std::sync::Arc;
+
+use graphfuse_sys::CUstream;
+
+use crate::cuda::Lane;
+use crate::device::State;
+use crate::{Device, Error, Result};
+
+/// A queue of work on one device. Work on one stream runs in order; streams run side by side.
+///
+/// Clones are the same stream. Dropping one does not wait, and its work still finishes.
+#[derive(Clone)]
+pub struct Stream {
+    state: &'static State,
+    open: Option<Arc<Open>>,
+}
+
+struct Open(Arc<Lane>);
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+impl Stream {
+    pub(crate) fn new(state: &'static State) -> Result<Self> {
+        let lane = state.cuda.as_ref().map(Lane::create).transpose()?;
+        Ok(Self {
+            state,
+            open: lane.map(|lane| Arc::new(Open(lane))),
+        })
+    }
+
+    /// Another library's `CUstream` or `cudaStream_t`. Null is the legacy default stream.
+    ///
+    /// `owner` is dropped once graphfuse is done with the stream.
+    ///
+    /// # Safety
+    /// The stream must belong to the device's primary context, and live as long as `owner` does.
+    pub unsafe fn from_raw(
+        device: &Device,
+        raw: *mut c_void,
+        owner: impl Send + 'static,
+    ) -> Result<Self> {
+        let context = device.context().ok_or_else(|| {
+            Error::invalid(
+                "a CUDA stream cannot run on the CPU",
+                "open the GPU that it belongs to",
+            )
+        })?;
+        // SAFETY: passed on to the caller.
+        let lane = unsafe { Lane::borrow(context, CUstream(raw), Box::new(owner)) };
+        Ok(Self {
+            state: device.state,
+            open: Some(Arc::new(Open(lane))),
+        })
+    }
+
+    /// The `CUstream`, for another library to launch on or capture. `None` on the CPU.
+    pub fn as_raw(&self) -> Option<*mut c_void> {
+        self.lane().map(|lane| lane.expose().0)
+    }
+
+    /// The device that runs this stream.
+    pub fn device(&self) -> Device {
+        self.state.device()
+    }
+
+    /// Waits for everything on the stream, whoever put it there.
+    pub fn synchronize(&self) -> Result<()> {
+        self.lane().map_or(Ok(()), |lane| lane.synchronize())
+    }
+
+    /// Makes later work on this stream wait for what is now on `other`. The host does not wait.
+    pub fn wait_for(&self, other: &Self) -> Result<()> {
+        match (self.lane(), other.lane()) {
+            (Some(lane), Some(other)) => lane.wait_for(other),
+            _ => other.synchronize(),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn lane(&self) -> Option<&Arc<Lane>> {
+        self.open.as_ref().map(|open| &open.0)
+    }
+
+    /// The lane for work that belongs to `device`, or `None` if that is the CPU.
+    #[inline]
+    pub(crate) fn lane_on(&self, device: &Device) -> Result<Option<&Arc<Lane>>> {
+        if std::ptr::eq(self.state, device.state) {
+            return Ok(self.lane());
+        }
+        Err(Error::invalid(
+            format_args!(
+                "the stream is on {}, but the work is for {device}",
+                self.device()
+            ),
+            format_args!("use a stream of {device}"),
+        ))
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Stream({})", self.device())
+    }
+}

@@ -1,0 +1,79 @@
+//! The driver, used directly, as another library in the process would use it.
+
+use std::ffi::c_void;
+use std::sync::mpsc::{Receiver, Sender, channel};
+
+use graphfuse::Stream;
+use graphfuse_sys::*;
+
+pub fn cuda() -> &'static Driver {
+    driver().unwrap()
+}
+
+pub fn handle(stream: &Stream) -> CUstream {
+    CUstream(stream.as_raw().unwrap())
+}
+
+/// A graph that was captured in the strictest mode, of which only the instance is left.
+pub struct Captured {
+    exec: CUgraphExec,
+    pub nodes: usize,
+}
+
+impl Captured {
+    pub fn new(
+        stream: CUstream,
+        work: impl FnOnce() -> graphfuse::Result<()>,
+    ) -> Result<Self, Box<dyn std::error::Error>> {
+        let (mut graph, mut exec, mut nodes) = (CUgraph::NULL, CUgraphExec::NULL, 0);
+        // SAFETY: the stream is live, and the pointers are valid.
+        unsafe {
+            cuda().cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL)?;
+            let done = work();
+            let ended = cuda().cuStreamEndCapture(stream, &mut graph);
+            done?;
+            ended?;
+            cuda().cuGraphGetNodes(graph, std::ptr::null_mut(), &mut nodes)?;
+            cuda().cuGraphInstantiateWithFlags(&mut exec, graph, 0)?;
+            cuda().cuGraphDestroy(graph)?;
+        }
+        Ok(Self { exec, nodes })
+    }
+
+    pub fn run(&self, stream: CUstream) -> Result<(), Error> {
+        // SAFETY: graphfuse promises that the graph keeps its memory alive.
+        unsafe {
+            cuda().cuGraphLaunch(self.exec, stream)?;
+            cuda().cuStreamSynchronize(stream)
+        }
+    }
+}
+
+impl Drop for Captured {
+    fn drop(&mut self) {
+        // SAFETY: the instance is ours.
+        unsafe { cuda().cuGraphExecDestroy(self.exec) }.unwrap();
+    }
+}
+
+/// Holds a GPU stream still until the result is dropped, or for five seconds.
+pub fn stall(stream: &Stream) -> Sender<()> {
+    unsafe extern "C" fn wait(receiver: *mut c_void) {
+        // SAFETY: this is the box from below.
+        let receiver = unsafe { Box::from_raw(receiver.cast::<Receiver<()>>()) };
+        _ = receiver.recv_timeout(std::time::Duration::from_secs(5));
+    }
+    let (sender, receiver) = channel::<()>();
+    if let Some(raw) = stream.as_raw() {
+        // SAFETY: the stream is live, and the function takes the box.
+        unsafe {
+            cuda().cuLaunchHostFunc(
+                CUstream(raw),
+                Some(wait),
+                Box::into_raw(Box::new(receiver)).cast(),
+            )
+        }
+        .unwrap();
+    }
+    sender
+}
