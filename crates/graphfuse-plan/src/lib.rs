@@ -3,6 +3,8 @@
 //! This crate is internal: its interface follows the needs of `graphfuse` and may change in any release.
 #![forbid(unsafe_code)]
 
+pub mod check;
+pub mod cost;
 mod describe;
 pub mod dot;
 pub mod dump;
@@ -10,6 +12,7 @@ pub mod file;
 pub mod graph;
 pub mod input;
 mod op;
+pub mod optimise;
 pub mod order;
 mod region;
 pub mod rules;

@@ -1,5 +1,7 @@
 //! Adjacency lists in two flat arrays.
 
+use crate::graph::Edge;
+
 /// A list of numbers for each number below some count.
 pub(crate) struct Links {
     starts: Vec<u32>,
@@ -22,7 +24,32 @@ impl Links {
             values[*next as usize] = value;
             *next += 1;
         }
+        starts.pop();
         Self { starts, values }
+    }
+
+    /// For each node, those that its edges come from.
+    pub fn before(count: usize, edges: &[Edge]) -> Self {
+        Self::new(count, edges.iter().map(|edge| (edge.to.0, edge.from.0)))
+    }
+
+    /// For each node, those that its edges lead to.
+    pub fn after(count: usize, edges: &[Edge]) -> Self {
+        Self::new(count, edges.iter().map(|edge| (edge.from.0, edge.to.0)))
+    }
+
+    /// No lists yet, and room for `count` of them.
+    pub fn with_capacity(count: usize) -> Self {
+        let mut starts = Vec::with_capacity(count + 1);
+        starts.push(0);
+        let values = Vec::with_capacity(count);
+        Self { starts, values }
+    }
+
+    /// Adds the next number's list.
+    pub fn push(&mut self, list: impl IntoIterator<Item = u32>) {
+        self.values.extend(list);
+        self.starts.push(self.values.len() as u32);
     }
 
     #[inline]

@@ -17,6 +17,7 @@ use crate::graph::{Edge, Label, NodeId, Plan};
 pub(crate) use conflicts::{Conflicts, Role, Touches};
 pub use hazards::{Hazard, Hazards, hazards};
 pub(crate) use links::Links;
+pub(crate) use reach::reduce as reduce_in;
 
 /// Nodes that each wait for the one before, the first for the last.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -134,7 +135,7 @@ fn sorted(plan: &Plan, edges: &[Edge]) -> Result<Vec<NodeId>, Cycle> {
 
 fn by_rank(plan: &Plan, edges: &[Edge], rank: impl Fn(u32) -> u32) -> Result<Vec<NodeId>, Cycle> {
     let count = plan.nodes.len();
-    let after = Links::new(count, edges.iter().map(|edge| (edge.from.0, edge.to.0)));
+    let after = Links::after(count, edges);
     let mut waiting = vec![0u32; count];
     for edge in edges {
         waiting[edge.to.index()] += 1;

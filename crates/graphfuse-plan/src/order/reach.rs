@@ -7,7 +7,7 @@ use crate::graph::{Edge, NodeId};
 const ALLOWANCE: (usize, usize) = (1 << 22, 48);
 
 /// `edges` without repeats, and without ordinary edges that a longer ordinary path implies.
-pub(super) fn reduce(order: &[NodeId], edges: &[Edge]) -> Vec<Edge> {
+pub(crate) fn reduce(order: &[NodeId], edges: &[Edge]) -> Vec<Edge> {
     let position = positions(order);
     let (mut kept, mut pairs) = (Vec::new(), Vec::with_capacity(edges.len()));
     for edge in edges {

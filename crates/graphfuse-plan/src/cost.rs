@@ -1,0 +1,254 @@
+//! How long one launch of a plan takes on a GPU, in microseconds.
+//!
+//! A kernel's own running time is not known, so an estimate is a lower bound wherever there are
+//! kernels. The difference between two estimates of the same kernels is what means something.
+
+use crate::graph::{Kind, Node};
+use crate::order::{self, Cycle, Links};
+use crate::{Op, Plan, Waves};
+
+/// Every figure that the optimiser decides by. Times are in microseconds.
+#[derive(Clone, Debug, PartialEq)]
+pub struct CostModel {
+    /// Bytes read or written in device memory in a microsecond.
+    pub bandwidth: f64,
+    /// Bytes copied to or from the host, or another device, in a microsecond.
+    pub link_bandwidth: f64,
+    /// A driver's fill node.
+    pub fill: f64,
+    /// A driver's copy node.
+    pub copy: f64,
+    /// Starting a run of the driver's fill and copy nodes.
+    pub switch: f64,
+    /// The least that one row of a driver's pitched fill takes.
+    pub fill_row: f64,
+    /// The least that one row of a batch's pitched entry takes.
+    pub batch_row: f64,
+    /// One launch of the batch kernel.
+    pub launch: f64,
+    /// One entry of a wave.
+    pub entry: f64,
+    /// One entry of a thin wave, after the first of its launch.
+    pub serial_entry: f64,
+    /// The most entries in a thin wave. Consecutive thin waves share a launch.
+    pub thin_entries: usize,
+    /// The most bytes in an entry of a thin wave.
+    pub thin_bytes: u64,
+    /// A kernel that does nothing, and any node with no figure of its own.
+    pub kernel: f64,
+    /// What a block adds to its kernel's time.
+    pub block_latency: f64,
+    /// What a block takes from every other kernel.
+    pub block_work: f64,
+    /// An empty or disabled node.
+    pub empty: f64,
+    /// The least time between the starts of two nodes.
+    pub issue: f64,
+    /// What each node adds once the graph is more than one chain.
+    pub branched: f64,
+    /// The branches that cost nothing more, and so the number that nodes are spread over.
+    pub branches: usize,
+    /// Each fork or join past those.
+    pub fork: f64,
+    /// Waiting for a node of another branch.
+    pub crossing: f64,
+    /// The least saving worth a rewrite.
+    pub least_saving: f64,
+    /// The least share of their time that rewriting some nodes must save.
+    pub least_share: f64,
+    /// The least share of its time that branching a chain must save.
+    pub least_branching_share: f64,
+    /// A fill or copy that takes longer than this is not fused where it could overlap a kernel.
+    pub long_transfer: f64,
+}
+
+impl Default for CostModel {
+    /// An H100 with driver 580. `docs/optimiser.md` says which figures are measured.
+    fn default() -> Self {
+        Self {
+            bandwidth: 3.3e6,
+            link_bandwidth: 5e4,
+            fill: 1.55,
+            copy: 0.93,
+            switch: 0.8,
+            fill_row: 6.1e-4,
+            batch_row: 3.7e-5,
+            launch: 2.2,
+            entry: 1e-4,
+            serial_entry: 0.5,
+            thin_entries: 2,
+            thin_bytes: 16 << 10,
+            kernel: 0.785,
+            block_latency: 1.1e-3,
+            block_work: 8e-4,
+            empty: 0.05,
+            issue: 0.13,
+            branched: 0.06,
+            branches: 8,
+            fork: 0.64,
+            crossing: 1.0,
+            least_saving: 0.25,
+            least_share: 0.01,
+            least_branching_share: 0.1,
+            long_transfer: 20.0,
+        }
+    }
+}
+
+/// What one node asks of the device.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Load {
+    /// From its start to its end.
+    pub latency: f64,
+    /// The part of that which other nodes cannot overlap.
+    pub work: f64,
+    /// Whether it is one of the driver's fills or copies.
+    pub transfer: bool,
+}
+
+impl Load {
+    fn waiting(latency: f64) -> Self {
+        Self {
+            latency,
+            ..Self::default()
+        }
+    }
+
+    fn busy(time: f64, transfer: bool) -> Self {
+        Self {
+            latency: time,
+            work: time,
+            transfer,
+        }
+    }
+}
+
+impl CostModel {
+    /// The time of one launch. A conditional counts as one run of its slowest body.
+    pub fn estimate(&self, plan: &Plan) -> Result<f64, Cycle> {
+        let loads = self.loads(plan)?;
+        let order = order::topological(plan)?;
+        let waits = Links::before(plan.nodes.len(), &plan.edges);
+        Ok(self.schedule(order.iter().map(|id| id.0), &loads, &waits))
+    }
+
+    fn loads(&self, plan: &Plan) -> Result<Vec<Load>, Cycle> {
+        let load = |node: &Node| {
+            let mut bodies = node.kind.bodies().iter();
+            let slowest = bodies.try_fold(0.0, |most, body| Ok(self.estimate(body)?.max(most)))?;
+            Ok(self.load(node, slowest))
+        };
+        plan.nodes.iter().map(load).collect()
+    }
+
+    /// `body` is the time of the node's slowest body.
+    pub(crate) fn load(&self, node: &Node, body: f64) -> Load {
+        let moving =
+            |base: f64, bytes: u64, rate: f64| Load::busy(base + bytes as f64 / rate, true);
+        match &node.kind {
+            _ if !node.enabled => Load::waiting(self.empty),
+            Kind::Empty => Load::waiting(self.empty),
+            Kind::Transfer(transfer) if transfer.device().is_some() => self.driver(&transfer.op),
+            Kind::Transfer(transfer) => {
+                moving(self.copy, transfer.op.dst().bytes(), self.link_bandwidth)
+            }
+            Kind::Batch(batch) => self.batch(&batch.ops),
+            Kind::OpaqueFill(fill) => moving(self.fill, fill.bytes.unwrap_or(0), self.bandwidth),
+            Kind::OpaqueCopy(copy) => {
+                moving(self.copy, copy.bytes.unwrap_or(0), self.bandwidth / 2.0)
+            }
+            Kind::Kernel(kernel) => {
+                let blocks: f64 = kernel.grid.iter().map(|&size| f64::from(size)).product();
+                Load {
+                    latency: self.kernel + blocks * self.block_latency,
+                    work: blocks * self.block_work,
+                    transfer: false,
+                }
+            }
+            Kind::Child(_) => Load::waiting(body),
+            _ => Load::waiting(self.kernel + body),
+        }
+    }
+
+    /// The time for `op`'s bytes, where no row takes less than `row`.
+    fn traffic(&self, op: &Op, row: f64) -> f64 {
+        let sides = if op.src().is_some() { 2.0 } else { 1.0 };
+        let dst = op.flattened().dst();
+        (sides * dst.bytes() as f64 / self.bandwidth).max(dst.rows() as f64 * row)
+    }
+
+    /// `op` as a node of the driver's.
+    pub(crate) fn driver(&self, op: &Op) -> Load {
+        let time = match op.src() {
+            Some(_) => self.copy + self.traffic(op, self.batch_row),
+            None => self.fill + self.traffic(op, self.fill_row),
+        };
+        Load::busy(time, true)
+    }
+
+    pub(crate) fn batch(&self, ops: &[Op]) -> Load {
+        let in_kernel = |op: &Op| self.entry + self.traffic(op, self.batch_row);
+        let alone = |op: &Op| match (self.driver(op), self.launch + in_kernel(op)) {
+            (driver, kernel) if driver.latency <= kernel => driver,
+            (_, kernel) => Load::busy(kernel, false),
+        };
+        if let [op] = ops {
+            return alone(op);
+        }
+        let (mut time, mut after_thin) = (0.0, false);
+        for wave in Waves::new(ops).iter() {
+            let entries = wave.iter().map(|&entry| &ops[entry as usize]);
+            let thin = wave.len() <= self.thin_entries
+                && (entries.clone()).all(|op| op.dst().bytes() <= self.thin_bytes);
+            time += match (thin && after_thin, wave) {
+                (true, _) => self.serial_entry * wave.len() as f64,
+                _ => self.launch + entries.map(in_kernel).sum::<f64>(),
+            };
+            after_thin = thin;
+        }
+        Load::busy(time, false)
+    }
+
+    /// The time of nodes with these loads and waits, given in a legal order: the largest of the
+    /// longest path, the time to start them all, and the work that they cannot share.
+    pub(crate) fn schedule(
+        &self,
+        order: impl Iterator<Item = u32>,
+        loads: &[Load],
+        waits: &Links,
+    ) -> f64 {
+        // Each node's end, and whether a later node has carried on its branch.
+        let mut ends = vec![(0.0f64, false); loads.len()];
+        let (mut path, mut work, mut forks) = (0.0f64, 0.0, 0usize);
+        for node in order {
+            let (load, waits) = (loads[node as usize], waits.of(node));
+            let open = waits.iter().filter(|&&wait| !ends[wait as usize].1);
+            let branch = open.max_by(|&&a, &&b| ends[a as usize].0.total_cmp(&ends[b as usize].0));
+            let mut start = 0.0f64;
+            for wait in waits {
+                let crossing = if Some(wait) == branch {
+                    0.0
+                } else {
+                    self.crossing
+                };
+                start = start.max(ends[*wait as usize].0 + crossing);
+            }
+            if load.transfer && branch.is_none_or(|&last| !loads[last as usize].transfer) {
+                start += self.switch;
+            }
+            forks += usize::from(branch.is_none() || waits.len() > 1);
+            if let Some(&last) = branch {
+                ends[last as usize].1 = true;
+            }
+            ends[node as usize].0 = start + load.latency;
+            path = path.max(start + load.latency);
+            work += load.work;
+        }
+        if forks <= 1 {
+            return path;
+        }
+        let count = loads.len() as f64;
+        let issue = count * self.issue + forks.saturating_sub(self.branches) as f64 * self.fork;
+        path.max(issue).max(work) + count * self.branched
+    }
+}

@@ -1,0 +1,170 @@
+//! Why a node stays a node.
+
+use std::fmt;
+
+use crate::NodeId;
+use crate::graph::{Attributes, Kind};
+
+/// A batch with more entries stays in place, since studying it would cost more than moving it gains.
+const MOST_ENTRIES: usize = 4096;
+
+/// Why a node is in no batch. Its ids are those of the original, at the node's own depth.
+///
+/// The text names no node, so that a report can count the nodes that share one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Reason {
+    /// Its accesses are not declared, so nothing moves across it.
+    Barrier,
+    /// It is an event, a semaphore, a host function, an allocation or the like.
+    Effect,
+    /// It has an edge with data.
+    EdgeData,
+    /// It is a kernel with launch attributes.
+    Attributes,
+    /// It is a child or a conditional. Its bodies have maps of their own.
+    Nested,
+    /// It is a fill or copy that does not stay within one device's memory.
+    OffDevice,
+    /// It is a fill or copy that no batch entry expresses.
+    Opaque,
+    /// It is a kernel with declared accesses. Other nodes may have moved past it.
+    Declared,
+    /// It is a batch already.
+    Batch,
+    /// It is a disabled fill or copy.
+    Disabled,
+    /// It is an empty node that saves edges.
+    Join,
+    /// It is the only fill or copy between nodes that keep their order.
+    Alone {
+        /// A node that it directly follows.
+        after: Option<NodeId>,
+        /// A node that directly follows it.
+        before: Option<NodeId>,
+    },
+    /// It shares bytes with a node that stands between it and the other fills and copies.
+    Conflict {
+        /// That node.
+        with: NodeId,
+    },
+    /// Fusing it would make a kernel wait for one that now runs beside it.
+    Branches,
+    /// The cost model expects no saving.
+    NoGain,
+    /// The pass that would rewrite it is off.
+    Off,
+    /// The checker refused the rewritten plan.
+    Objection,
+}
+
+impl Reason {
+    /// A word for it, as a key in JSON.
+    pub fn name(&self) -> &'static str {
+        self.words().0
+    }
+
+    fn words(&self) -> (&'static str, &'static str) {
+        match self {
+            Self::Barrier => (
+                "barrier",
+                "its accesses are not declared, so nothing moves across it",
+            ),
+            Self::Effect => (
+                "effect",
+                "it does more than read and write device memory, so it keeps its order",
+            ),
+            Self::EdgeData => (
+                "edge_data",
+                "it has an edge with data, so it keeps its order",
+            ),
+            Self::Attributes => (
+                "attributes",
+                "it has launch attributes, so it keeps its order",
+            ),
+            Self::Nested => (
+                "nested",
+                "it keeps its order, and its bodies are optimised on their own",
+            ),
+            Self::OffDevice => (
+                "off_device",
+                "it does not stay within one device's memory, so it keeps its order",
+            ),
+            Self::Opaque => (
+                "opaque",
+                "it is not a valid 1D or 2D fill or copy with known addresses",
+            ),
+            Self::Declared => ("declared", "it is a kernel, and only fills and copies fuse"),
+            Self::Batch => ("batch", "it is a batch already"),
+            Self::Disabled => ("disabled", "it is disabled"),
+            Self::Join => ("join", "removing it would add edges"),
+            Self::Alone { .. } => (
+                "alone",
+                "it is the only fill or copy between nodes that keep their order",
+            ),
+            Self::Conflict { .. } => (
+                "conflict",
+                "it shares bytes with a node that stands between it and the other fills and copies",
+            ),
+            Self::Branches => (
+                "branches",
+                "fusing it would make a kernel wait for work that now runs beside it",
+            ),
+            Self::NoGain => ("no_gain", "fusing it would not be faster"),
+            Self::Off => ("off", "optimising it is turned off"),
+            Self::Objection => ("objection", "the checker refused the rewritten plan"),
+        }
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.words().1)
+    }
+}
+
+/// What the passes may do with a node.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Class {
+    /// Nothing: it keeps every node that it had before it and after it.
+    Fixed(Reason),
+    /// Move it whole, as its accesses allow.
+    Whole(Reason),
+    /// Move it, fuse it, change it or drop it.
+    Transfer,
+    Empty,
+}
+
+impl Class {
+    pub fn of(kind: &Kind, enabled: bool) -> Self {
+        match kind {
+            Kind::Empty => Self::Empty,
+            Kind::Transfer(transfer) if transfer.device().is_none() => {
+                Self::Fixed(Reason::OffDevice)
+            }
+            Kind::Transfer(_) if enabled => Self::Transfer,
+            Kind::Transfer(_) => Self::Whole(Reason::Disabled),
+            Kind::Batch(batch) if batch.ops.len() > MOST_ENTRIES => Self::Fixed(Reason::Batch),
+            Kind::Batch(_) => Self::Whole(Reason::Batch),
+            Kind::OpaqueFill(it) | Kind::OpaqueCopy(it) => match (&it.accesses, it.device) {
+                (Some(_), Some(_)) => Self::Whole(Reason::Opaque),
+                _ => Self::Fixed(Reason::Opaque),
+            },
+            Kind::Kernel(kernel) if kernel.accesses.is_none() => Self::Fixed(Reason::Barrier),
+            Kind::Kernel(kernel) if kernel.attributes != Attributes::default() => {
+                Self::Fixed(Reason::Attributes)
+            }
+            Kind::Kernel(_) => Self::Whole(Reason::Declared),
+            Kind::Child(_) | Kind::Conditional(_) => Self::Fixed(Reason::Nested),
+            Kind::Other(_) => Self::Fixed(Reason::Barrier),
+            _ => Self::Fixed(Reason::Effect),
+        }
+    }
+
+    pub fn is_fixed(self) -> bool {
+        matches!(self, Self::Fixed(_))
+    }
+
+    pub fn is_whole(self) -> bool {
+        matches!(self, Self::Whole(_))
+    }
+}
