@@ -13,12 +13,14 @@ use crate::rules::Violation;
 pub struct Input {
     /// The graph. A plan file's nodes form one chain.
     pub plan: Plan,
-    /// Named memory. A dump has none.
+    /// The memory that the graph owns, on the host too. A dump has none.
     pub buffers: Vec<Buffer>,
     /// The rules that fills and copies break although the driver took them.
     pub broken: Vec<(NodePath, Violation)>,
     /// The number of fills and copies that a dump gave without their addresses.
     pub without_addresses: usize,
+    /// The opaque copies that read host memory which the graph does not own.
+    pub opaque_from_host: Vec<NodePath>,
 }
 
 /// Reads a plan file or a dump, told apart by how the text starts. The error leaves out the path.
@@ -57,6 +59,7 @@ impl From<Dump> for Input {
             buffers: Vec::new(),
             broken: dump.broken,
             without_addresses: dump.without_addresses,
+            opaque_from_host: dump.opaque_from_host,
         }
     }
 }

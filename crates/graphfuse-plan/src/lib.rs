@@ -15,6 +15,7 @@ mod op;
 pub mod optimise;
 pub mod order;
 mod region;
+pub mod report;
 pub mod rules;
 pub mod text;
 mod waves;

@@ -22,6 +22,8 @@ pub(super) struct Described {
     pub broken: Vec<Violation>,
     /// Whether this is a fill or copy that was written without its parameters.
     pub lacks_addresses: bool,
+    /// Whether this is an opaque copy out of host memory.
+    pub opaque_from_host: bool,
 }
 
 pub(super) fn describe(node: &NodeText<'_>) -> Result<Described, String> {
@@ -37,6 +39,7 @@ pub(super) fn describe(node: &NodeText<'_>) -> Result<Described, String> {
         bodies: Vec::new(),
         broken: Vec::new(),
         lacks_addresses: false,
+        opaque_from_host: false,
     };
     described.kind = match label.trim_start().starts_with('{') {
         true => described.read_record(&Record::new(&label))?,
@@ -60,7 +63,12 @@ impl Described {
                 Kind::Kernel(Arc::new(kernel))
             }
             "MEMSET" => transfer::fill(record, &mut self.broken)?,
-            "MEMCPY" => transfer::copy(record, &mut self.broken)?,
+            "MEMCPY" => {
+                let kind = transfer::copy(record, &mut self.broken)?;
+                self.opaque_from_host =
+                    matches!(kind, Kind::OpaqueCopy(_)) && transfer::reads_host(record);
+                kind
+            }
             "MEM_ALLOC" => {
                 let field = |name| record.column("bytesize", name, 0).number();
                 Kind::Alloc(Region::linear(field("dptr")?, field("bytesize")?))
@@ -105,6 +113,7 @@ impl Described {
         self.lacks_addresses = true;
         // `(value,bytes)` or `(direction,bytes)`.
         let size = lines.find_map(|line| line.strip_suffix(')')?.rsplit_once(','));
+        self.opaque_from_host = size.is_some_and(|(direction, _)| direction.starts_with("(Hto"));
         let bytes = size.map(|(_, bytes)| Field("the size", Some(bytes.trim())).number());
         Ok(opaque(Arc::new(Opaque {
             bytes: bytes.transpose()?,

@@ -28,6 +28,8 @@ pub struct Dump {
     pub broken: Vec<(NodePath, Violation)>,
     /// The number of fills and copies that were written without their addresses.
     pub without_addresses: usize,
+    /// The opaque copies that read host memory. Other copies say so themselves.
+    pub opaque_from_host: Vec<NodePath>,
 }
 
 /// Why a file is not a dump.
@@ -107,11 +109,17 @@ impl Reader<'_> {
             plan[id].name = (number != Some(id.0)).then(|| text.id.into());
 
             self.dump.without_addresses += usize::from(described.lacks_addresses);
-            for violation in described.broken {
-                let within = self.within.clone();
-                let path = NodePath { within, node: id };
-                self.dump.broken.push((path, violation));
-            }
+            let path = || NodePath {
+                within: self.within.clone(),
+                node: id,
+            };
+            let broken = described.broken.into_iter();
+            self.dump
+                .broken
+                .extend(broken.map(|violation| (path(), violation)));
+            self.dump
+                .opaque_from_host
+                .extend(described.opaque_from_host.then(path));
             for (index, number) in described.bodies.iter().enumerate() {
                 let body = self.unused.remove(number.as_str()).ok_or_else(|| {
                     let name = quote(&format!("graph_{number}"));

@@ -100,6 +100,14 @@ pub(super) fn copy(record: &Record<'_>, broken: &mut Vec<Violation>) -> Result<K
     Ok(Kind::OpaqueCopy(Arc::new(opaque)))
 }
 
+/// Whether a copy's source is host memory, whatever its shape.
+pub(super) fn reads_host(record: &Record<'_>) -> bool {
+    let driver = || record.column("MemoryType", "MemoryType", 0).1;
+    let words = record.pair("kind", 0).1.or_else(driver).unwrap_or_default();
+    let found = words.split_once('(').map_or(words, |(_, found)| found);
+    found.starts_with("HOST") || found.starts_with("Hto")
+}
+
 /// The extent in bytes, rows and planes, then the source and the destination. An array has no side.
 type Shape = (Option<[u64; 3]>, [Option<Side>; 2]);
 

@@ -6,5 +6,6 @@ mod file;
 mod graphs;
 mod order;
 mod regions;
+mod report;
 mod rules;
 mod waves;

@@ -1,0 +1,81 @@
+//! The report for programs. Keys may be added, but none changes its meaning.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::note::Note;
+use super::{Report, Verdict, words};
+
+#[derive(Serialize)]
+struct Json<'a> {
+    verdict: Verdict,
+    summary: String,
+    estimated_saving_us: Option<f64>,
+    estimated_least_launch_us: f64,
+    nodes: usize,
+    edges: usize,
+    kinds: &'a BTreeMap<&'static str, usize>,
+    longest_path: usize,
+    bytes_filled: u64,
+    bytes_copied: u64,
+    nodes_after: usize,
+    edges_after: usize,
+    kinds_after: &'a BTreeMap<&'static str, usize>,
+    longest_path_after: usize,
+    bytes_filled_after: u64,
+    bytes_copied_after: u64,
+    warnings: Vec<Finding<'a>>,
+    rewrites: Vec<Finding<'a>>,
+    blockers: Vec<Finding<'a>>,
+}
+
+#[derive(Serialize)]
+struct Finding<'a> {
+    code: &'static str,
+    message: &'a str,
+    help: Option<&'a str>,
+    nodes: Vec<String>,
+    blocked_by: Vec<String>,
+}
+
+pub(super) fn write(report: &Report) -> String {
+    let (before, after) = (&report.before.totals, &report.after().totals);
+    let (headline, reason) = report.headline();
+    let known = report.verdict != Verdict::NoAddresses;
+    let rounded = |micros: f64| (micros * 10.0).round() / 10.0;
+    let json = Json {
+        verdict: report.verdict,
+        summary: format!("{headline}. {reason}"),
+        estimated_saving_us: known.then(|| rounded(report.estimate.saved_us())),
+        estimated_least_launch_us: rounded(report.estimate.before_us),
+        nodes: before.nodes,
+        edges: before.edges,
+        kinds: &before.kinds,
+        longest_path: before.longest_path,
+        bytes_filled: before.filled,
+        bytes_copied: before.copied,
+        nodes_after: after.nodes,
+        edges_after: after.edges,
+        kinds_after: &after.kinds,
+        longest_path_after: after.longest_path,
+        bytes_filled_after: after.filled,
+        bytes_copied_after: after.copied,
+        warnings: findings(report, &report.warnings),
+        rewrites: findings(report, &report.rewrites),
+        blockers: findings(report, &report.blockers),
+    };
+    serde_json::to_string_pretty(&json).expect("every key is text")
+}
+
+fn findings<'a>(report: &Report, notes: &'a [Note]) -> Vec<Finding<'a>> {
+    let address = |path| words::address(&report.before.plan, path);
+    let finding = |note: &'a Note| Finding {
+        code: note.code,
+        message: &note.message,
+        help: note.help.as_deref(),
+        nodes: note.nodes.iter().map(address).collect(),
+        blocked_by: note.blocked_by.iter().map(address).collect(),
+    };
+    notes.iter().map(finding).collect()
+}

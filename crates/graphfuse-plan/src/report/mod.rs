@@ -1,0 +1,173 @@
+//! What a graph holds, what optimising it would gain and what looks wrong in it.
+
+mod json;
+mod memory;
+mod note;
+mod outcome;
+mod page;
+mod side;
+mod summary;
+mod text;
+mod warnings;
+mod words;
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use crate::input::Input;
+use crate::optimise::{Estimate, Optimised, Options, Reason, optimise};
+use crate::order::Cycle;
+use memory::Memory;
+use note::Note;
+use side::Side;
+
+/// A saving up to this share of a launch is nothing to gain: timings vary by more.
+const NEGLIGIBLE_SHARE: f64 = 0.01;
+
+/// What a graph holds, what optimising it gains, what blocks the rest, and what looks wrong.
+///
+/// It displays as text for a terminal. Counts include the nodes of child graphs and conditional
+/// bodies, each body once.
+#[derive(Clone)]
+pub struct Report {
+    verdict: Verdict,
+    estimate: Estimate,
+    before: Side,
+    /// `None` if the graph runs as given.
+    after: Option<Side>,
+    memory: Memory,
+    warnings: Vec<Note>,
+    rewrites: Vec<Note>,
+    blockers: Vec<Note>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Verdict {
+    Gain,
+    NothingToGain,
+    NoAddresses,
+    NotOptimised,
+}
+
+// These are no methods, so that `graphfuse` can export `Report` without exporting `Plan`.
+
+/// Reports on what the optimiser, with its default options, would make of a graph.
+pub fn inspect(input: Input) -> Result<Report, Cycle> {
+    let optimised = optimise(&input.plan, &Options::default())?;
+    Ok(explain(input, &optimised))
+}
+
+/// Reports on a graph and what the optimiser has made of it.
+///
+/// # Panics
+/// May panic if `optimised` was made from another plan than the input's.
+pub fn explain(input: Input, optimised: &Optimised) -> Report {
+    let (plan, memory) = (input.plan, Memory::new(input.buffers));
+    let objection = optimised.objection.as_ref();
+    let mut warnings = Vec::from_iter(objection.map(warnings::objection));
+    let races = warnings::races(&plan, &memory);
+    let dead_writes = warnings::dead_writes(&plan, &races);
+    warnings.extend(races);
+    warnings.extend(warnings::broken(&plan, input.broken));
+    warnings.extend(dead_writes);
+    warnings.extend(warnings::host_sources(
+        &plan,
+        &memory,
+        input.opaque_from_host,
+    ));
+
+    let fates = outcome::fates(&plan, optimised);
+    let no_addresses = input.without_addresses > 0;
+    let rewrites = outcome::rewrites(&plan, optimised, &fates);
+    let mut blockers = outcome::blockers(&plan, &fates, no_addresses);
+    if no_addresses {
+        blockers.insert(0, outcome::missing_addresses(input.without_addresses));
+    }
+
+    let estimate = optimised.estimate;
+    let off = blockers.iter().any(|note| note.code == Reason::Off.name());
+    let verdict = match () {
+        () if estimate.saved_us() > estimate.before_us * NEGLIGIBLE_SHARE => Verdict::Gain,
+        () if no_addresses => Verdict::NoAddresses,
+        () if off || objection.is_some() => Verdict::NotOptimised,
+        () => Verdict::NothingToGain,
+    };
+    let (before, after) = outcome::sides(plan, optimised, fates, &warnings);
+    Report {
+        verdict,
+        estimate,
+        before,
+        after,
+        memory,
+        warnings,
+        rewrites,
+        blockers,
+    }
+}
+
+impl Report {
+    /// The number of nodes in the graph as given.
+    pub fn nodes(&self) -> usize {
+        self.before.totals.nodes
+    }
+
+    /// The number of edges in the graph as given.
+    pub fn edges(&self) -> usize {
+        self.before.totals.edges
+    }
+
+    /// The number of nodes once optimised.
+    pub fn nodes_after(&self) -> usize {
+        self.after().totals.nodes
+    }
+
+    /// What optimising takes off each launch, by the cost model.
+    pub fn estimated_saving(&self) -> Duration {
+        Duration::try_from_secs_f64(self.estimate.saved_us().max(0.0) / 1e6)
+            .unwrap_or(Duration::MAX)
+    }
+
+    /// A message for each likely mistake in the graph, with its nodes and its fix.
+    pub fn warnings(&self) -> impl ExactSizeIterator<Item = String> {
+        self.warnings.iter().map(Note::to_string)
+    }
+
+    /// One JSON object, which leaves out no node and no warning.
+    pub fn to_json(&self) -> String {
+        json::write(self)
+    }
+
+    /// A whole HTML page that draws the graph before and after. It has no script and loads nothing.
+    pub fn to_html(&self, title: &str) -> String {
+        written(|out| page::page(out, self, title))
+    }
+
+    /// The page's content as one `<div>` with styles of its own, for a notebook or another page.
+    pub fn to_html_fragment(&self) -> String {
+        written(|out| page::fragment(out, self))
+    }
+
+    fn after(&self) -> &Side {
+        self.after.as_ref().unwrap_or(&self.before)
+    }
+}
+
+impl fmt::Debug for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Report")
+            .field("nodes", &self.nodes())
+            .field("nodes_after", &self.nodes_after())
+            .field("estimated_saving", &self.estimated_saving())
+            .field("warnings", &self.warnings.len())
+            .finish_non_exhaustive()
+    }
+}
+
+fn written(write: impl FnOnce(&mut String) -> fmt::Result) -> String {
+    let mut text = String::new();
+    write(&mut text).expect("a string takes any text");
+    text
+}

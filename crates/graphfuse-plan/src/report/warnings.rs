@@ -1,0 +1,125 @@
+//! What is probably a mistake in a graph, however fast it runs.
+
+use std::collections::HashSet;
+
+use super::memory::Memory;
+use super::note::Note;
+use super::side::{ACYCLIC, each_plan};
+use super::{outcome, words};
+use crate::check::Objection;
+use crate::graph::{Kind, NodePath, Place};
+use crate::optimise::{CostModel, Fate, Options, Passes, propose};
+use crate::rules::{Rule, Violation};
+use crate::{Plan, order};
+
+/// Nodes that touch the same bytes in no fixed order.
+pub(super) fn races(root: &Plan, memory: &Memory) -> Vec<Note> {
+    let (mut notes, mut complete) = (Vec::new(), true);
+    each_plan(root, &mut |plan, path| {
+        let hazards = order::hazards(plan).expect(ACYCLIC);
+        complete &= hazards.complete;
+        notes.extend(hazards.found.into_iter().map(|hazard| {
+            let mut nodes = [hazard.first, hazard.second];
+            nodes.sort_unstable();
+            let finding = format!(
+                "both touch {} at {} and at least one writes there, but nothing orders them",
+                words::bytes(hazard.bytes.end - hazard.bytes.start),
+                memory.place(hazard.bytes.start),
+            );
+            Note::about(root, "unordered", nodes.map(path).into(), finding).help(
+                "add an edge between the two; in a capture, make one stream wait for the other",
+            )
+        }));
+    });
+    if !complete {
+        let message = "the graph is too tangled to search in full for unordered nodes";
+        let note = Note::new("search_incomplete", Vec::new(), message.into());
+        notes.push(note.help("inspect it in smaller parts"));
+    }
+    notes
+}
+
+/// Fills and copies whose bytes nothing can use. Which of two that race is the dead one is open.
+pub(super) fn dead_writes(root: &Plan, races: &[Note]) -> Option<Note> {
+    // The real optimisation will not do: it keeps a dead write that costs little, and it drops a
+    // live fill once the copies of it are fills themselves.
+    let options = Options {
+        passes: Passes {
+            dead_writes: true,
+            ..Passes::NONE
+        },
+        cost: CostModel {
+            switch: 0.0,
+            issue: 0.0,
+            branched: 0.0,
+            fork: 0.0,
+            crossing: 0.0,
+            least_saving: 0.0,
+            least_share: 0.0,
+            long_transfer: f64::INFINITY,
+            ..CostModel::default()
+        },
+    };
+    let racing: HashSet<_> = races.iter().flat_map(|note| &note.nodes).collect();
+    let fates = outcome::fates(root, &propose(root, &options).expect(ACYCLIC)).into_iter();
+    let dead = fates.filter(|(path, fate)| *fate == Fate::Overwritten && !racing.contains(path));
+    let nodes: Vec<_> = dead.map(|(path, _)| path).collect();
+    let finding = "every byte written is overwritten before anything uses it";
+    let help = "leave the write out, or see whether its reader is missing or runs too late";
+    (!nodes.is_empty()).then(|| Note::about(root, "dead_write", nodes, finding).help(help))
+}
+
+/// The checker's refusal of the optimised plan.
+pub(super) fn objection(objection: &Objection) -> Note {
+    let path = |node| NodePath {
+        within: objection.within.clone(),
+        node,
+    };
+    let text = objection.to_string();
+    let (message, help) = text.split_once("\nhelp: ").unwrap_or((&text, ""));
+    Note {
+        help: (!help.is_empty()).then(|| help.into()),
+        ..Note::new(
+            "objection",
+            Vec::from_iter(objection.node.map(path)),
+            message.into(),
+        )
+    }
+}
+
+/// Fills and copies that the driver took although they break a rule.
+pub(super) fn broken(root: &Plan, broken: Vec<(NodePath, Violation)>) -> Vec<Note> {
+    let note = |(path, violation): (NodePath, Violation)| {
+        let (code, effect) = match violation.rule {
+            Rule::Value => (
+                "wide_value",
+                "; the driver then writes bytes that are neither the value nor its low part",
+            ),
+            _ => ("broken_rule", ""),
+        };
+        let finding = format_args!("{}{effect}", violation.problem);
+        Note::about(root, code, vec![path], finding).help(violation.help)
+    };
+    let mut notes: Vec<_> = broken.into_iter().map(note).collect();
+    notes.sort_by_key(|note| note.code);
+    notes
+}
+
+/// Copies out of host memory that may be gone, or hold something else, by the next launch.
+pub(super) fn host_sources(root: &Plan, memory: &Memory, mut nodes: Vec<NodePath>) -> Option<Note> {
+    each_plan(root, &mut |plan, path| {
+        let borrows = |&id: &_| match &plan[id].kind {
+            Kind::Transfer(transfer) if plan[id].enabled => {
+                matches!(transfer.src, Place::Pinned | Place::Pageable | Place::Host)
+                    && (transfer.op.src()).is_some_and(|src| memory.holder(src.start()).is_none())
+            }
+            _ => false,
+        };
+        nodes.extend(plan.ids().filter(borrows).map(path));
+    });
+    nodes.sort_unstable();
+    let finding =
+        "the source is host memory that the graph does not own, and every launch reads it again";
+    let help = "keep it allocated for as long as the graph, and change it only between launches";
+    (!nodes.is_empty()).then(|| Note::about(root, "host_source", nodes, finding).help(help))
+}
