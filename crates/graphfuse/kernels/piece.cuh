@@ -14,7 +14,7 @@ typedef unsigned long long u64;
 #define UNROLL 4
 #endif
 #ifndef MINB
-#define MINB 6
+#define MINB 5
 #endif
 #ifndef LD
 #define LD ""

@@ -1,0 +1,102 @@
+//! `graphfuse bench`. docs/performance.md has the method.
+
+mod host;
+mod replay;
+mod sheet;
+mod table;
+mod timer;
+mod workloads;
+
+use std::path::PathBuf;
+
+use graphfuse_plan::file::PlanFile;
+
+use crate::{Failure, device, say};
+use sheet::Sheet;
+
+/// Time a plan, or the built-in workloads, beside the driver's own nodes
+#[derive(clap::Args)]
+pub struct Args {
+    /// A plan file
+    file: Option<PathBuf>,
+    #[command(flatten)]
+    device: device::Choice,
+    /// The built-in measurements to make
+    #[arg(
+        long,
+        value_delimiter = ',',
+        default_value = "workloads",
+        conflicts_with = "file"
+    )]
+    suite: Vec<Suite>,
+    /// Only the workloads and shapes whose names hold one of these
+    #[arg(
+        long,
+        value_delimiter = ',',
+        value_name = "TEXT",
+        conflicts_with = "file"
+    )]
+    only: Vec<String>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Suite {
+    /// Gradients, weights, cache blocks and other real work
+    Workloads,
+    /// Lone entries, large mixes, odd alignments and dependent chains
+    Shapes,
+    /// The time and memory to prepare a batch
+    Host,
+    /// Tables in device memory
+    Tables,
+}
+
+pub fn run(args: Args) -> Result<(), Failure> {
+    let file = args
+        .file
+        .as_ref()
+        .map(|path| PlanFile::read(path).map_err(|refusal| Failure::refused(path, refusal)))
+        .transpose()?;
+    let device = args.device.open()?;
+    if !args.json {
+        say(device::line(&device))?;
+    }
+    let mut sheet = Sheet::new(args.json);
+    if let (Some(path), Some(plan)) = (&args.file, file) {
+        replay::measure(
+            &device,
+            &path.file_stem().unwrap_or_default().to_string_lossy(),
+            &plan,
+            &mut sheet,
+        )?;
+    } else {
+        for suite in args.suite {
+            let cases = match suite {
+                Suite::Workloads => workloads::real(),
+                Suite::Shapes => workloads::shapes(),
+                Suite::Host => host::measure(&device, &mut sheet).map(|()| Vec::new())?,
+                Suite::Tables => table::measure(&device, &mut sheet).map(|()| Vec::new())?,
+            };
+            for (name, plan) in cases.iter().filter(|(name, _)| {
+                args.only.is_empty() || args.only.iter().any(|text| name.contains(text))
+            }) {
+                replay::measure(&device, name, &plan(), &mut sheet)?;
+            }
+        }
+    }
+    if sheet.rows.is_empty() {
+        return Err(Failure::at(
+            "--only",
+            "no workload has such a name\nhelp: run the suite without --only to see them",
+        ));
+    }
+    if args.json {
+        let mut object = device::object(&device);
+        object["results"] = sheet.rows.into();
+        say(object)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,166 @@
+//! The built-in plans.
+
+use std::path::Path;
+
+use fastrand::Rng;
+use graphfuse_plan::file::{Buffer, PlanFile};
+use graphfuse_plan::{Op, Region};
+
+/// A name, and a way to make the plan when its turn comes.
+pub type Case = (String, Box<dyn Fn() -> PlanFile>);
+
+macro_rules! embedded {
+    ($($name:literal),*) => { [$(($name, include_str!(concat!("../../workloads/", $name, ".json")))),*] };
+}
+
+pub fn real() -> Vec<Case> {
+    let files = embedded![
+        "small-fills",
+        "resnet50-zero",
+        "gpt2-zero",
+        "small-copies",
+        "resnet50-copy",
+        "gpt2-copy",
+        "kv-blocks",
+        "narrow-rows"
+    ];
+    let parse =
+        |text| PlanFile::parse(text, Path::new("")).expect("a test reads each of these files");
+    files
+        .into_iter()
+        .map(|(name, text)| -> Case { (name.into(), Box::new(move || parse(text))) })
+        .collect()
+}
+
+const KIB: u64 = 1 << 10;
+const MIB: u64 = 1 << 20;
+
+/// A row, the number of rows, and their pitch.
+type Shape = (u64, u64, u64);
+
+fn line(bytes: u64) -> Shape {
+    (bytes, 1, bytes)
+}
+
+/// Sizes from 128 bytes to 8 MiB, each doubling as likely as another, 512 MiB in all.
+fn mixed(grain: u64) -> Vec<Shape> {
+    let (mut rng, mut total) = (Rng::with_seed(1), 0);
+    std::iter::from_fn(|| {
+        let bytes = (2f64.powf(7.0 + 16.0 * rng.f64()) as u64).next_multiple_of(grain);
+        (total < 512 * MIB)
+            .then(|| line(bytes))
+            .inspect(|_| total += bytes)
+    })
+    .collect()
+}
+
+/// Each shape as fills and as copies.
+pub fn shapes() -> Vec<Case> {
+    let many = |count, bytes| vec![line(bytes); count];
+    let rows = |row, pitch| vec![(row, 256 * MIB / row + 1, pitch)];
+    let aligned = [
+        ("1x64B", many(1, 64)),
+        ("1x4KiB", many(1, 4 * KIB)),
+        ("1x1MiB", many(1, MIB)),
+        ("1x16MiB", many(1, 16 * MIB)),
+        ("1x512MiB", many(1, 512 * MIB)),
+        ("tile-16x1KiB", vec![(KIB, 16, 2 * KIB)]),
+        ("tile-200x256B", vec![(256, 200, 512)]),
+        ("tile-600x64B", vec![(64, 600, 512)]),
+        ("tile-1080x7680B", vec![(7680, 1080, 8192)]),
+        ("tile-100x1MiB", vec![(MIB, 100, MIB + 512)]),
+        ("2x4KiB", many(2, 4 * KIB)),
+        ("2x8MiB", many(2, 8 * MIB)),
+        ("2x256MiB", many(2, 256 * MIB)),
+        ("16x4KiB", many(16, 4 * KIB)),
+        ("64x4KiB", many(64, 4 * KIB)),
+        ("65536x64B", many(65536, 64)),
+        ("1024x32KiB", many(1024, 32 * KIB)),
+        ("512x1MiB", many(512, MIB)),
+        (
+            "mix-huge+tiny",
+            [many(2000, 128), many(1, 512 * MIB), many(2000, 128)].concat(),
+        ),
+        ("mix-sizes", mixed(32)),
+        ("mix-262144x1KiB", many(262_144, KIB)),
+        ("mix-2097152x128B", many(2_097_152, 128)),
+        ("mix-rows-128/256", rows(128, 256)),
+        ("mix-rows-128/512", rows(128, 512)),
+        ("mix-rows-200/256", rows(200, 256)),
+        ("mix-rows-1000/1024", rows(1000, 1024)),
+        ("mix-rows-7680/8192", rows(7680, 8192)),
+    ];
+    let odd = [
+        ("odd-1x4KiB", many(1, 4099)),
+        ("odd-1x512MiB", many(1, 512 * MIB + 3)),
+        ("mix-odd-sizes", mixed(1)),
+        ("mix-odd-rows-1001", rows(1001, 1027)),
+    ];
+    let mut cases: Vec<Case> = Vec::new();
+    for (kind, copies) in [("fill", false), ("copy", true)] {
+        for (skew, (name, shapes)) in aligned
+            .iter()
+            .map(|case| (0, case))
+            .chain(odd.iter().map(|case| (1, case)))
+        {
+            let shapes = shapes.clone();
+            cases.push((
+                format!("{kind}-{name}"),
+                Box::new(move || apart(&shapes, copies, skew)),
+            ));
+        }
+    }
+    for (name, links, bytes) in [
+        ("chain-2x4KiB", 2, 4 * KIB),
+        ("chain-64x4KiB", 64, 4 * KIB),
+        ("chain-16x1MiB", 16, MIB),
+    ] {
+        cases.push((name.into(), Box::new(move || chain(links, bytes))));
+    }
+    cases
+}
+
+fn plan(ops: Vec<Op>, sizes: &[u64]) -> PlanFile {
+    let buffer = |(index, &bytes): (u64, _)| Buffer {
+        name: format!("{index}"),
+        bytes,
+        from: None,
+        address: index << 40,
+    };
+    PlanFile {
+        buffers: (0..).zip(sizes).map(buffer).collect(),
+        names: Vec::new(),
+        ops,
+    }
+}
+
+/// Independent entries, with a gap after each. With a `skew`, no side is aligned, nor like the other.
+fn apart(shapes: &[Shape], copies: bool, skew: u64) -> PlanFile {
+    let mut end = 0;
+    let ops = shapes.iter().map(|&(row, rows, pitch)| {
+        let side = |start| Region::new(start, row, rows, pitch).expect("a valid shape");
+        let (dst, src) = (side(end + skew), side((1 << 40) + end + 6 * skew));
+        end = (dst.end() + 8).next_multiple_of(128);
+        let op = match (copies, skew) {
+            (true, _) => Op::copy(dst, src),
+            (false, 0) => Op::fill(dst, 1, 4),
+            (false, _) => Op::fill(dst, 1, 1),
+        };
+        op.expect("an aligned shape")
+    });
+    plan(ops.collect(), &[end; 2][..1 + usize::from(copies)])
+}
+
+/// Each copy reads what the one before wrote.
+fn chain(links: u64, bytes: u64) -> PlanFile {
+    let link = |index| {
+        Op::copy(
+            Region::linear((index + 1) * bytes, bytes)?,
+            Region::linear(index * bytes, bytes)?,
+        )
+    };
+    plan(
+        (0..links).filter_map(link).collect(),
+        &[(links + 1) * bytes],
+    )
+}

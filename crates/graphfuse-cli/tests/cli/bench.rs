@@ -1,0 +1,38 @@
+use crate::{graphfuse, workloads};
+
+#[test]
+fn a_plan_is_timed_beside_its_baseline() {
+    let report = graphfuse(&workloads(), &["bench", "small-copies.json", "--json"]).json();
+    let row = &report["results"][0];
+    assert_eq!(
+        (&report["device"], &row["name"], &row["entries"]),
+        (&"cpu".into(), &"small-copies".into(), &1024.into())
+    );
+    let number = |key| row[key].as_f64().unwrap();
+    assert!((number("speedup") - number("chain_us") / number("fused_us")).abs() < 1e-9);
+}
+
+#[test]
+fn built_in_workloads_are_picked_by_name() {
+    let output = graphfuse(
+        &workloads(),
+        &[
+            "bench",
+            "--suite",
+            "workloads,shapes",
+            "--only",
+            "small-fills,odd-1x4KiB",
+        ],
+    );
+    let names: Vec<_> = output
+        .stdout
+        .lines()
+        .skip(3)
+        .map(|line| line.split(' ').next().unwrap())
+        .collect();
+    assert_eq!(names, ["small-fills", "fill-odd-1x4KiB", "copy-odd-1x4KiB"]);
+    assert_eq!(
+        graphfuse(&workloads(), &["bench", "--only", "nothing"]).status,
+        1
+    );
+}
