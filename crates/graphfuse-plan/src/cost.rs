@@ -34,6 +34,8 @@ pub struct CostModel {
     pub thin_entries: usize,
     /// The most bytes in an entry of a thin wave.
     pub thin_bytes: u64,
+    /// The only entry of a wave stays a node of the driver's if it has fewer rows than this.
+    pub plain_rows: u64,
     /// A kernel that does nothing, and any node with no figure of its own.
     pub kernel: f64,
     /// What a block adds to its kernel's time.
@@ -78,6 +80,7 @@ impl Default for CostModel {
             serial_entry: 0.5,
             thin_entries: 2,
             thin_bytes: 16 << 10,
+            plain_rows: 256,
             kernel: 0.785,
             block_latency: 1.1e-3,
             block_work: 8e-4,
@@ -107,7 +110,7 @@ pub(crate) struct Load {
 }
 
 impl Load {
-    fn waiting(latency: f64) -> Self {
+    pub fn waiting(latency: f64) -> Self {
         Self {
             latency,
             ..Self::default()
@@ -186,25 +189,33 @@ impl CostModel {
         Load::busy(time, true)
     }
 
+    /// `ops` as the launches that a back end makes of them.
     pub(crate) fn batch(&self, ops: &[Op]) -> Load {
-        let in_kernel = |op: &Op| self.entry + self.traffic(op, self.batch_row);
-        let alone = |op: &Op| match (self.driver(op), self.launch + in_kernel(op)) {
-            (driver, kernel) if driver.latency <= kernel => driver,
-            (_, kernel) => Load::busy(kernel, false),
-        };
-        if let [op] = ops {
-            return alone(op);
+        let is_plain = |op: &Op| op.flattened().dst().rows() < self.plain_rows;
+        if let [op] = ops
+            && is_plain(op)
+        {
+            return self.driver(op);
         }
-        let (mut time, mut after_thin) = (0.0, false);
-        for wave in Waves::new(ops).iter() {
-            let entries = wave.iter().map(|&entry| &ops[entry as usize]);
-            let thin = wave.len() <= self.thin_entries
-                && (entries.clone()).all(|op| op.dst().bytes() <= self.thin_bytes);
-            time += match (thin && after_thin, wave) {
-                (true, _) => self.serial_entry * wave.len() as f64,
-                _ => self.launch + entries.map(in_kernel).sum::<f64>(),
+        let is_thin = |wave: &&[u32]| {
+            let small = |&entry: &u32| ops[entry as usize].dst().bytes() <= self.thin_bytes;
+            wave.len() <= self.thin_entries && wave.iter().all(small)
+        };
+        let waves = Waves::new(ops);
+        let (mut waves, mut time, mut after_plain) = (waves.iter().peekable(), 0.0, false);
+        while let Some(wave) = waves.next() {
+            let (first, switch) = (&ops[wave[0] as usize], !std::mem::take(&mut after_plain));
+            time += if is_thin(&wave) && waves.peek().is_some_and(is_thin) {
+                let more = std::iter::from_fn(|| waves.next_if(is_thin)).flatten();
+                self.launch + self.serial_entry * (wave.len() + more.count() - 1) as f64
+            } else if wave.len() == 1 && is_plain(first) {
+                after_plain = true;
+                self.driver(first).latency + if switch { self.switch } else { 0.0 }
+            } else {
+                let entry =
+                    |&at: &u32| self.entry + self.traffic(&ops[at as usize], self.batch_row);
+                self.launch + wave.iter().map(entry).sum::<f64>()
             };
-            after_thin = thin;
         }
         Load::busy(time, false)
     }

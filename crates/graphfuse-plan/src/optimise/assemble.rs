@@ -76,13 +76,15 @@ pub(super) fn optimise(plan: &Plan, options: &Options) -> Result<(Plan, Map, Est
         return Ok((kept.plan, kept.map, estimate));
     }
 
-    let mut new = replace(&kept, rewritten, edges);
+    let mut new = replace(&kept, rewritten, edges, Load::waiting(cost.empty));
     new.map.redundant_edges = plan.edges.len() - edges.len();
     let order = tidy::tidy(&mut new, passes.tidy)?;
     let waits = Links::before(new.plan.nodes.len(), &new.plan.edges);
     let after_us = cost.schedule(order.iter().map(|id| id.0), &new.loads, &waits);
-    let changed = new.map.counts() != Default::default();
-    if changed && after_us <= estimate.after_us {
+    // The model gives an edge no cost, but fewer nodes or edges for the same time are still a gain.
+    let size = |plan: &Plan| plan.nodes.len() + plan.edges.len();
+    let smaller = size(&new.plan) < size(plan) && after_us <= estimate.after_us;
+    if new.map.counts() != Default::default() && (smaller || after_us < estimate.after_us) {
         new.map.bodies = kept.map.bodies;
         estimate.after_us = after_us;
         for (node, origin) in new.plan.nodes.iter_mut().zip(&new.map.origins) {
@@ -223,7 +225,7 @@ fn rewrite_segments(
 }
 
 /// Puts each rewritten segment in the place of its first member, and hollows the other nodes.
-fn replace(kept: &Assembly, rewritten: Vec<Rewritten>, edges: &[Edge]) -> Assembly {
+fn replace(kept: &Assembly, rewritten: Vec<Rewritten>, edges: &[Edge], empty: Load) -> Assembly {
     let count = kept.plan.nodes.len();
     let mut segment_of = vec![None; count];
     for (segment, it) in (0u32..).zip(&rewritten) {
@@ -248,7 +250,7 @@ fn replace(kept: &Assembly, rewritten: Vec<Rewritten>, edges: &[Edge]) -> Assemb
             continue;
         };
         if let Some(segment) = rewritten[segment as usize].take() {
-            new.add_segment(&kept.plan, segment, &mut gates);
+            new.add_segment(&kept.plan, segment, &mut gates, empty);
         }
     }
     for edge in edges {
@@ -268,15 +270,20 @@ impl Assembly {
         self.plan.add(node)
     }
 
-    fn add_segment(&mut self, plan: &Plan, segment: Rewritten, gates: &mut [[NodeId; 2]]) {
+    fn add_segment(
+        &mut self,
+        plan: &Plan,
+        segment: Rewritten,
+        gates: &mut [[NodeId; 2]],
+        empty: Load,
+    ) {
         let Rewritten {
             members,
             draft,
             layout,
         } = segment;
         let join = |this: &mut Self| {
-            (layout.lanes.len() > 1)
-                .then(|| this.add(Kind::Empty.into(), Origin::Join, Load::default()))
+            (layout.lanes.len() > 1).then(|| this.add(Kind::Empty.into(), Origin::Join, empty))
         };
         let head = join(self);
         let first = self.plan.nodes.len() as u32;

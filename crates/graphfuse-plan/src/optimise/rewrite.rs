@@ -136,7 +136,7 @@ pub(super) fn rewrite(input: &Input<'_>, options: &Options) -> (Draft, Option<La
     } else {
         cost.least_branching_share
     };
-    let wins = before - time >= cost.least_saving.max(before * share);
+    let wins = before - time > cost.least_saving.max(before * share);
     (draft, wins.then_some(layout))
 }
 

@@ -4,6 +4,7 @@ mod dump;
 mod export;
 mod file;
 mod graphs;
+mod optimise;
 mod order;
 mod regions;
 mod report;

@@ -1,0 +1,5 @@
+//! The optimiser, its cost model and its checker.
+
+mod generate;
+mod interpret;
+mod random;
