@@ -11,6 +11,7 @@ pub mod dump;
 pub mod file;
 pub mod graph;
 pub mod input;
+pub mod lift;
 mod op;
 pub mod optimise;
 pub mod order;

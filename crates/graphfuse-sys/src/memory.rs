@@ -22,6 +22,7 @@ enums! {
         CU_POINTER_ATTRIBUTE_BUFFER_ID = 7,
         CU_POINTER_ATTRIBUTE_IS_MANAGED = 8,
         CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9,
+        CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE = 10,
         CU_POINTER_ATTRIBUTE_RANGE_START_ADDR = 11,
         CU_POINTER_ATTRIBUTE_RANGE_SIZE = 12,
         CU_POINTER_ATTRIBUTE_MAPPED = 13,
@@ -29,6 +30,7 @@ enums! {
         CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE = 17,
         CU_POINTER_ATTRIBUTE_MAPPING_SIZE = 18,
         CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR = 19,
+        CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID = 20,
     }
     /// A counter of the memory that a device holds for allocation nodes. Each is a `u64` of bytes.
     CUgraphMem_attribute {

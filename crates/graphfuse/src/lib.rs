@@ -29,6 +29,7 @@ mod entry;
 mod error;
 #[doc(hidden)]
 pub mod internal;
+mod live;
 mod memory;
 mod stream;
 mod table;
@@ -40,8 +41,10 @@ pub use entry::{CopyParams, Entry};
 pub use error::{Error, ErrorKind, Result};
 #[doc(inline)]
 pub use graphfuse_native as native;
+pub use graphfuse_plan::report::Report;
 pub use graphfuse_plan::rules::Rule;
 pub use graphfuse_sys::CUDA_MEMSET_NODE_PARAMS;
+pub use live::{CapturedExec, CapturedGraph};
 pub use memory::{Access, Buffer};
 pub use stream::Stream;
 pub use table::{Descriptor, Skipped, Table, TableBuilder};

@@ -1,14 +1,9 @@
 //! Fills and copies, from the driver's fields or the runtime's.
 
-use std::sync::Arc;
-
 use super::record::Record;
-use crate::Region;
-use crate::graph::{Accesses, Kind, Opaque, Place, Transfer};
+use crate::graph::{Kind, Place};
+use crate::lift::{self, Side};
 use crate::rules::{self, Violation};
-
-/// A 3D copy with more planes than this is described by one region around them all.
-const MAX_EXACT_PLANES: u64 = 16;
 
 /// A dump does not say which device holds an address.
 const DEVICE: u32 = 0;
@@ -23,53 +18,7 @@ pub(super) fn fill(record: &Record<'_>, broken: &mut Vec<Violation>) -> Result<K
         width: field("width")?,
         height: field("height")?,
     };
-    match fill.check("dptr") {
-        Ok(op) => return Ok(Kind::Transfer(Transfer::on_device(op, DEVICE))),
-        Err(violations) => broken.extend(violations),
-    }
-    // A value that is too wide still lands on the bytes that the shape names.
-    let dst = rules::Fill { value: 0, ..fill }.check("dptr").ok();
-    Ok(Kind::OpaqueFill(Arc::new(Opaque {
-        bytes: dst.map(|op| op.dst().bytes()),
-        accesses: dst.map(|op| Accesses {
-            reads: Vec::new(),
-            writes: vec![op.dst()],
-        }),
-        device: Some(DEVICE),
-    })))
-}
-
-/// The source or the destination of a copy.
-struct Side {
-    base: u64,
-    /// Bytes, rows and planes from the base to the first byte.
-    position: [u64; 3],
-    pitch: u64,
-    plane_rows: u64,
-    place: Place,
-}
-
-impl Side {
-    /// Regions that hold the bytes of a copy of this extent.
-    fn regions(&self, [width, height, depth]: [u64; 3]) -> Option<Vec<Region>> {
-        let [x, y, z] = self.position;
-        let rows_from = |plane: u64, rows| {
-            let row = z.checked_add(plane)?.checked_mul(self.plane_rows)?;
-            let offset = row.checked_add(y)?.checked_mul(self.pitch)?;
-            let start = self.base.checked_add(offset)?.checked_add(x)?;
-            Region::new(start, width, rows, self.pitch)
-        };
-        // The driver lets a pitch or a plane's height be left at 0, and then picks its own.
-        let spans_planes = z > 0 || depth > 1;
-        if (spans_planes && self.plane_rows == 0) || ((spans_planes || y > 0) && self.pitch == 0) {
-            return None;
-        }
-        if depth <= MAX_EXACT_PLANES {
-            return (0..depth).map(|plane| rows_from(plane, height)).collect();
-        }
-        let rows = (depth - 1).checked_mul(self.plane_rows)?;
-        Some(vec![rows_from(0, rows.checked_add(height)?)?])
-    }
+    Ok(lift::fill(fill, "dptr", |_| Place::Device(DEVICE), broken))
 }
 
 pub(super) fn copy(record: &Record<'_>, broken: &mut Vec<Violation>) -> Result<Kind, String> {
@@ -77,27 +26,7 @@ pub(super) fn copy(record: &Record<'_>, broken: &mut Vec<Violation>) -> Result<K
         Some(kind) => runtime_copy(record, kind)?,
         None => driver_copy(record)?,
     };
-    let mut opaque = Opaque {
-        bytes: extent.and_then(|extent| extent.into_iter().try_fold(1, u64::checked_mul)),
-        ..Opaque::default()
-    };
-    if let (Some(extent), [Some(src), Some(dst)]) = (extent, sides) {
-        let on_device = [src.place, dst.place] == [Place::Device(DEVICE); 2];
-        opaque.device = on_device.then_some(DEVICE);
-        if let Some((reads, writes)) = src.regions(extent).zip(dst.regions(extent)) {
-            let op = (extent[2] == 1).then(|| crate::Op::copy(writes[0], reads[0]));
-            match op.flatten().map(|op| rules::check_apart(&op).map(|()| op)) {
-                Some(Ok(op)) => {
-                    let (dst, src) = (dst.place, src.place);
-                    return Ok(Kind::Transfer(Transfer { op, dst, src }));
-                }
-                Some(Err(violation)) => broken.push(violation),
-                None => {}
-            }
-            opaque.accesses = Some(Accesses { reads, writes });
-        }
-    }
-    Ok(Kind::OpaqueCopy(Arc::new(opaque)))
+    Ok(lift::copy(extent, sides, broken))
 }
 
 /// Whether a copy's source is host memory, whatever its shape.

@@ -108,6 +108,13 @@ pub fn explain(input: Input, optimised: &Optimised) -> Report {
     }
 }
 
+/// `report`, on a graph that something outside its plan keeps from being rewritten.
+pub fn left_alone(mut report: Report, code: &'static str, problem: &str, help: &str) -> Report {
+    report.verdict = Verdict::NotOptimised;
+    report.blockers = vec![Note::new(code, Vec::new(), problem.to_owned()).help(help)];
+    report
+}
+
 impl Report {
     /// The number of nodes in the graph as given.
     pub fn nodes(&self) -> usize {

@@ -28,6 +28,10 @@ impl FromIterator<Arc<Allocation>> for Held {
 }
 
 impl Held {
+    pub fn all(&self) -> &[Arc<Allocation>] {
+        &self.all
+    }
+
     /// CPU work runs under this lock, and GPU work is enqueued under it.
     #[inline]
     pub fn lock(&self) -> Result<Locked<'_>> {
