@@ -162,9 +162,13 @@ pub(super) fn sides(
     warnings: &[Note],
 ) -> (Side, Option<Side>) {
     let mut before = Side::new(plan);
-    let mut after = optimised
-        .changed()
-        .then(|| Side::new(optimised.plan.clone()));
+    let mut after = optimised.changed().then(|| {
+        let number = |(path, _): &(NodePath, _)| Some((optimised.locate(path)?, path.node));
+        Side {
+            numbers: Some(fates.iter().rev().filter_map(number).collect()),
+            ..Side::new(optimised.plan.clone())
+        }
+    });
     let mut mark = |path: &NodePath, change: &dyn Fn(&mut side::Mark)| {
         change(before.marks.entry(path.clone()).or_default());
         if let Some((after, path)) = after.as_mut().zip(optimised.locate(path)) {

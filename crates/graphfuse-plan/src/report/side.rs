@@ -15,6 +15,8 @@ pub(super) struct Side {
     pub plan: Plan,
     pub totals: Totals,
     pub marks: HashMap<NodePath, Mark>,
+    /// In an optimised plan, the first of the original's nodes whose work each node does.
+    pub numbers: Option<HashMap<NodePath, NodeId>>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
@@ -37,7 +39,13 @@ impl Side {
             totals: Totals::of(&plan),
             plan,
             marks: HashMap::new(),
+            numbers: None,
         }
+    }
+
+    /// The number that the notes know a node by. A new empty node has none.
+    pub fn number(&self, path: &NodePath) -> Option<NodeId> {
+        (self.numbers.as_ref()).map_or(Some(path.node), |numbers| numbers.get(path).copied())
     }
 
     pub fn mark(&self, path: &NodePath) -> Mark {

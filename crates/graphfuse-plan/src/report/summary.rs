@@ -73,7 +73,7 @@ impl Report {
             ),
             (
                 "Longest path",
-                change(totals.map(|side| words::counted(side.longest_path, "node"))),
+                change(totals.map(|side| words::grouped(side.longest_path))),
             ),
             (
                 "Bytes filled",

@@ -329,6 +329,17 @@ fn the_page_folds_runs_repeats_and_branches() {
 }
 
 #[test]
+fn a_node_has_the_same_number_before_and_after() {
+    let html = report(chain([barrier(), slot(0), slot(1), slot(2), barrier()])).to_html("");
+    let after = html.rsplit("<section>").next().unwrap();
+    let numbers = after.split(r#"class="gf-id">"#).skip(1);
+    assert_eq!(
+        Vec::from_iter(numbers.map(|rest| &rest[..2])),
+        ["0<", "1<", "4<"]
+    );
+}
+
+#[test]
 fn the_page_holds_every_node_demangled_and_loads_nothing() {
     let kernels = vec![named("_ZN2at6native4demoIfLi4EEEvPT_"); 2000];
     let html = report(chain(kernels)).to_html("step");

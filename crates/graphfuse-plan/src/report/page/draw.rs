@@ -1,5 +1,6 @@
 //! One plan as rows of HTML, with its edges beside them.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::fmt::{self, Write};
 
@@ -15,6 +16,7 @@ use crate::{NodeId, Plan};
 const MAX_ROWS: usize = 3_000;
 const MAX_MEMBERS: usize = 10_000;
 const MAX_MEMBERS_IN_ROW: usize = 2_500;
+const MAX_NAMES: usize = 12;
 
 pub(super) struct Drawing<'a> {
     out: &'a mut String,
@@ -44,9 +46,18 @@ impl<'a> Drawing<'a> {
         drawing.plan(&side.plan, None)
     }
 
-    fn mark(&self, node: NodeId) -> Mark {
+    fn path(&self, node: NodeId) -> NodePath {
         let within = self.within.clone();
-        self.side.mark(&NodePath { within, node })
+        NodePath { within, node }
+    }
+
+    fn mark(&self, node: NodeId) -> Mark {
+        self.side.mark(&self.path(node))
+    }
+
+    fn number(&self, node: NodeId) -> String {
+        let number = self.side.number(&self.path(node));
+        number.map_or("new".into(), |id| id.0.to_string())
     }
 
     fn plan(&mut self, plan: &'a Plan, caption: Option<&str>) -> fmt::Result {
@@ -86,9 +97,12 @@ impl<'a> Drawing<'a> {
             )?;
             self.row(plan, row)?;
             if !undrawn.is_empty() {
-                let last = |&row: &usize| rows[row].nodes[rows[row].nodes.len() - 1].0.to_string();
+                let last = |&row: &usize| self.number(rows[row].nodes[rows[row].nodes.len() - 1]);
                 let list = words::listed(undrawn.iter().map(last), undrawn.len());
-                write!(self.out, "<small>waits for node {list}</small>")?;
+                write!(
+                    self.out,
+                    r#"<small class="gf-waits">↳ after {list}</small>"#
+                )?;
             }
             self.out.push_str("</div>\n");
         }
@@ -104,7 +118,7 @@ impl<'a> Drawing<'a> {
             return self.node(plan, id);
         }
         self.out.push_str(r#"<details><summary class="gf-line">"#);
-        let first = row.nodes[0].0;
+        let first = self.number(row.nodes[0]);
         write!(
             self.out,
             r#"<span class="gf-id">{first}</span><span class="gf-chips">"#
@@ -190,11 +204,10 @@ impl<'a> Drawing<'a> {
     }
 
     fn line(&mut self, tag: &str, plan: &'a Plan, id: NodeId) -> fmt::Result {
-        let node = &plan[id];
+        let (node, number) = (&plan[id], self.number(id));
         write!(
             self.out,
-            r#"<{tag} class="gf-line"><span class="gf-id">{}</span>"#,
-            id.0
+            r#"<{tag} class="gf-line"><span class="gf-id">{number}</span>"#
         )?;
         self.chip(&node.kind, self.mark(id), words::noun(node.kind.name()))?;
 
@@ -237,18 +250,25 @@ impl<'a> Drawing<'a> {
         known.or_insert_with(|| symbol::readable(&kernel.name))
     }
 
-    /// The first few different functions in a run.
+    /// The most frequent functions in a run: `gemm ×12, softmax`.
     fn kernel_names(&mut self, plan: &'a Plan, nodes: &[NodeId]) -> String {
-        let mut names = Vec::new();
-        for &id in nodes.iter().take(12) {
-            let name = self
-                .symbol(&plan[id].kind)
-                .split('<')
-                .next()
-                .map(str::to_owned);
-            names.extend(name.filter(|name| !names.contains(name)));
+        let mut counts = HashMap::new();
+        for (place, &id) in nodes.iter().enumerate() {
+            let function = self.symbol(&plan[id].kind).split('<').next();
+            if let Some(function) = function.filter(|name| !name.is_empty()) {
+                counts.entry(function.to_owned()).or_insert((0, place)).0 += 1;
+            }
         }
-        names.join(", ")
+        let mut counts = Vec::from_iter(counts);
+        counts.sort_unstable_by_key(|&(_, (count, place))| (Reverse(count), place));
+        let names = counts
+            .into_iter()
+            .take(MAX_NAMES)
+            .map(|(name, (count, _))| match count {
+                1 => name,
+                _ => format!("{name} ×{}", words::grouped(count)),
+            });
+        Vec::from_iter(names).join(", ")
     }
 
     fn take_members(&mut self, wanted: usize) -> usize {
