@@ -5,6 +5,7 @@ mod bench;
 mod check;
 mod device;
 mod failure;
+mod inspect;
 mod loaded;
 mod run;
 mod save;
@@ -22,6 +23,7 @@ use failure::Failure;
 enum Command {
     Run(run::Args),
     Check(check::Args),
+    Inspect(inspect::Args),
     Bench(bench::Args),
     /// List the devices, and say why if there is no GPU
     Devices(device::Args),
@@ -31,6 +33,7 @@ fn main() -> ExitCode {
     let done = match Command::parse() {
         Command::Run(args) => run::run(args),
         Command::Check(args) => check::run(args),
+        Command::Inspect(args) => inspect::run(args),
         Command::Bench(args) => bench::run(args),
         Command::Devices(args) => device::run(args),
     };

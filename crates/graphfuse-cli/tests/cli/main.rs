@@ -1,6 +1,7 @@
 //! The command, as a user runs it. No GPU is visible to it here.
 
 mod bench;
+mod inspect;
 mod run;
 
 use std::path::{Path, PathBuf};
