@@ -18,6 +18,7 @@ mod segments;
 mod spans;
 mod stages;
 mod tidy;
+mod ties;
 mod values;
 
 use crate::Plan;
@@ -129,7 +130,7 @@ pub struct Optimised {
     pub estimate: Estimate,
     /// Why the checker refused the rewritten plan, if it did. `plan` is then the original.
     pub objection: Option<Objection>,
-    spans: patch::Indexes,
+    ties: ties::Ties,
 }
 
 /// Rewrites `plan`, children and conditional bodies included, and has the result checked.
@@ -145,7 +146,7 @@ pub fn propose(plan: &Plan, options: &Options) -> Result<Optimised, Cycle> {
         map,
         estimate,
         objection: None,
-        spans: patch::Indexes::default(),
+        ties: ties::Ties::default(),
     })
 }
 

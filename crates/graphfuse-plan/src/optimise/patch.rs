@@ -1,12 +1,10 @@
 //! Following a change to one of the original's nodes without optimising again.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::reason::Class;
-use super::spans::Spans;
 use super::{Fate, Map, Optimised};
-use crate::graph::{Access, Batch, Kind, Node, NodePath};
+use crate::graph::{Batch, Kind, Node, NodePath};
 use crate::{NodeId, Op, Plan};
 
 /// What to do to the optimised plan so that it follows one change to the original.
@@ -41,68 +39,22 @@ pub enum Change {
     },
 }
 
-/// An index for each plan that an update has needed one for, under the way into the original.
-pub(super) type Indexes = HashMap<Vec<(NodeId, u32)>, Index>;
-
-#[derive(Clone, Debug)]
-pub(super) struct Index {
-    spans: Spans,
-    /// For each node, the rewritten segment that holds it.
-    segments: Vec<Option<u32>>,
-}
-
-impl Index {
-    fn new(plan: &Plan, map: &Map) -> Self {
-        let mut spans = Spans::default();
-        for id in plan.ids() {
-            accesses(&plan[id])
-                .iter()
-                .for_each(|access| spans.insert(id, access));
-        }
-        let mut segments = vec![None; plan.nodes.len()];
-        for (index, segment) in (0..).zip(&map.segments) {
-            segment
-                .members
-                .iter()
-                .for_each(|id| segments[id.index()] = Some(index));
-        }
-        Self { spans, segments }
-    }
-}
-
-/// Every known access of the node, and of the nodes in its bodies.
-fn accesses(node: &Node) -> Vec<Access> {
-    let mut all = Vec::new();
-    match node.kind.bodies() {
-        [] => _ = node.kind.accesses(&mut all),
-        bodies => all.extend(
-            bodies
-                .iter()
-                .flat_map(|body| &body.nodes)
-                .flat_map(accesses),
-        ),
-    }
-    all
-}
-
 impl Optimised {
     /// How to follow the replacing of `original`'s node at `path` by `node`, which may differ in
     /// its parameters or in being enabled. `original` is as it was before this change.
     ///
     /// `None` means that the changed original must be optimised again, and its order inferred
-    /// again if it was inferred: the node conflicts with one that it did not conflict with before,
-    /// at any depth, or a rewrite relied on what has changed, or it is now of another kind.
+    /// again if it was inferred: the node has come to conflict with one, at any depth, that no
+    /// barrier parts it from, or a rewrite relied on what has changed, or it is of another kind.
     ///
     /// Nothing changes until [`apply`](Self::apply), so a back end can try the patch first. The
     /// first change of addresses builds an index, and later ones take logarithmic time for each
-    /// node that shares bytes with this one.
+    /// node that shares bytes with this one. Enabling or disabling an entry scans the plan's fates.
     pub fn patch(&mut self, original: &Plan, path: &NodePath, node: Node) -> Option<Patch> {
         let (old, fate, at) = (original.get(path)?, self.fate(path)?, self.locate(path));
         let same_kind = old.kind == node.kind;
-        let alike = same_kind || alike(&old.kind, &node.kind);
-        if !alike || !self.keeps_order(original, path, old, &node)? {
-            return None;
-        }
+        (same_kind || alike(&old.kind, &node.kind)).then_some(())?;
+        self.ties.allow(original, &self.map, path, &node)?;
         let change = match (fate, at) {
             (Fate::Kept { .. }, Some(at)) => {
                 let kind = if same_kind {
@@ -167,62 +119,6 @@ impl Optimised {
         })
     }
 
-    /// Whether the edges, and every rewrite of another node, hold for `new` as they did for `old`.
-    fn keeps_order(
-        &mut self,
-        original: &Plan,
-        path: &NodePath,
-        old: &Node,
-        new: &Node,
-    ) -> Option<bool> {
-        let transfer = matches!(old.kind, Kind::Transfer(_));
-        if old.kind == new.kind && (!transfer || old.enabled == new.enabled) {
-            return Some(true);
-        }
-        let (before, after) = (accesses(old), accesses(new));
-        let moved = before != after;
-        let (mut plan, mut map) = (original, &self.map);
-        for depth in 0..=path.within.len() {
-            let way = path.within.get(depth);
-            let id = way.map_or(path.node, |&(id, _)| id);
-            let values_matter = way.is_none() && (transfer || moved) && map.follows_values;
-            if moved || values_matter {
-                let key = &path.within[..depth];
-                if !self.spans.contains_key(key) {
-                    self.spans.insert(key.to_vec(), Index::new(plan, map));
-                }
-                let Index { spans, segments } = &self.spans[key];
-                let known = spans.conflicts(&before);
-                if moved
-                    && !spans
-                        .conflicts(&after)
-                        .iter()
-                        .all(|other| *other == id || known.contains(other))
-                {
-                    return Some(false);
-                }
-                let segment = segments[id.index()].filter(|_| values_matter);
-                let same_value = !moved && old.enabled == new.enabled;
-                let relies = |other: &NodeId| {
-                    let fills = segment.map_or(&[][..], |at| &map.segments[at as usize].fills);
-                    let filled = match map.fates[other.index()] {
-                        Fate::Overwritten => !same_value || !fills.is_empty(),
-                        fate => matches!(fate, Fate::Fused { as_fill: true, .. }),
-                    };
-                    filled && segments[other.index()] == segment
-                };
-                if segment.is_some() && known.iter().any(relies) {
-                    return Some(false);
-                }
-            }
-            if let Some(&(id, body)) = way {
-                plan = plan[id].kind.bodies().get(body as usize)?;
-                map = map.bodies.get(&id)?.get(body as usize)?;
-            }
-        }
-        Some(true)
-    }
-
     /// Makes the change in `original` and here.
     ///
     /// # Panics
@@ -231,16 +127,7 @@ impl Optimised {
         const STALE: &str = "the patch belongs to this plan";
         let Patch { change, path, node } = patch;
         let old = original.get_mut(&path).expect(STALE);
-        if !self.spans.is_empty() && old.kind != node.kind {
-            let (before, after) = (accesses(old), accesses(&node));
-            for depth in (0..=path.within.len()).filter(|_| before != after) {
-                let id = path.within.get(depth).map_or(path.node, |&(id, _)| id);
-                if let Some(Index { spans, .. }) = self.spans.get_mut(&path.within[..depth]) {
-                    before.iter().for_each(|access| spans.remove(id, access));
-                    after.iter().for_each(|access| spans.insert(id, access));
-                }
-            }
-        }
+        self.ties.follow(&path, old, &node);
         if old.enabled != node.enabled {
             let mut map = &mut self.map;
             for (id, body) in &path.within {

@@ -41,7 +41,10 @@ impl Spans {
     }
 
     /// The nodes that conflict with any of `accesses`.
-    pub fn conflicts(&self, accesses: &[Access]) -> BTreeSet<NodeId> {
+    pub fn conflicts<'a>(
+        &self,
+        accesses: impl IntoIterator<Item = &'a Access>,
+    ) -> BTreeSet<NodeId> {
         let mut nodes = BTreeSet::new();
         for Access { region, writes } in accesses {
             for (&(_, size), entries) in self.0.iter().filter(|((theirs, _), _)| *writes || *theirs)

@@ -152,13 +152,13 @@ fn run(seeds: Range<u64>) {
             assert_eq!(plan.get(&path), Some(&node), "seed {seed}");
             if moved {
                 let now = Footprint::of(&plan[outer], false);
-                for other in plan
-                    .ids()
-                    .filter(|&id| id != outer)
-                    .map(|id| Footprint::of(&plan[id], false))
-                {
+                let reach = closure(plan.nodes.len(), &plan.edges);
+                for id in plan.ids().filter(|&id| id != outer) {
+                    let other = Footprint::of(&plan[id], false);
+                    let ordered =
+                        (reach[id.index()] >> outer.0 | reach[outer.index()] >> id.0) & 1 == 1;
                     assert!(
-                        old.conflicts(&other) || !now.conflicts(&other),
+                        ordered || old.conflicts(&other) || !now.conflicts(&other),
                         "seed {seed}"
                     );
                 }
