@@ -211,15 +211,19 @@ impl Command {
         }?)
     }
 
-    /// Whether the driver's documentation lets [`replace`](Self::replace) put this in place of `old`.
+    /// Whether [`replace`](Self::replace) may put this in place of `old`. Always ask first.
+    ///
+    /// Only a fill's address and value may change. Driver 580 accepts a new element size for one
+    /// row, and then sometimes writes bytes of neither the old value nor the new.
     pub fn can_replace(&self, old: &Self) -> bool {
         match (self, old) {
             (Self::Kernel { .. }, Self::Kernel { .. }) => true,
             (Self::Fill(new), Self::Fill(old)) => {
-                new.height == old.height
-                    && (new.height == 1
-                        || (new.width, new.pitch, new.element_size)
-                            == (old.width, old.pitch, old.element_size))
+                *old == CUDA_MEMSET_NODE_PARAMS {
+                    dst: old.dst,
+                    value: old.value,
+                    ..*new
+                }
             }
             (Self::Copy { dst: new, .. }, Self::Copy { dst: old, .. }) => {
                 new.rows() == 1 && old.rows() == 1

@@ -14,6 +14,7 @@ tests! {
         large_random_batches_agree_with_the_model,
         every_pair_of_alignments_copies,
         random_changes_agree_with_the_model,
+        a_lone_entry_changes_in_every_way,
         changes_leave_launches_in_flight_alone,
         a_long_chain_of_copies_keeps_its_order,
         independent_entries_take_one_launch,
@@ -104,6 +105,46 @@ fn random_changes_agree_with_the_model(device: &Device) -> Outcome {
             }
         }
     }
+    Ok(())
+}
+
+/// These are the driver's own nodes, which accept some changes and then write the wrong bytes.
+fn a_lone_entry_changes_in_every_way(device: &Device) -> Outcome {
+    const LEN: usize = 100_003;
+    let mut expected = noise(&mut Rng::with_seed(0), LEN);
+    let arena = device.upload(&expected)?;
+    for seed in cases(300) {
+        let (mut rng, is_copy) = (Rng::with_seed(seed), seed % 3 == 0);
+        let mut work = Work::random(&mut rng, LEN / 2, 40_000, is_copy);
+        let mut batch = device.batch([work.at(arena.address())])?;
+        for round in 0..8 {
+            batch.replay()?;
+            work.apply(&mut expected);
+            assert_same(&arena.download()?, &expected, (seed, round, work));
+            work = match work {
+                Work::Fill(fill) if round < 3 => {
+                    let (size, value) = (fill.element_size, rng.u32(..));
+                    Work::Fill(CUDA_MEMSET_NODE_PARAMS {
+                        value: value >> (32 - 8 * size),
+                        ..fill
+                    })
+                    .at(u64::from(size * rng.u32(..99)))
+                }
+                _ => Work::random(&mut rng, LEN / 2, 40_000, is_copy),
+            };
+            batch.set(0, work.at(arena.address()))?;
+        }
+    }
+
+    let wider = Work::Fill(fill(60_286, 0x7c8e, 2, 16_710));
+    let mut batch = device.batch([fill(arena.address(), 77, 1, 16)])?;
+    batch.replay()?;
+    batch.set(0, wider.at(arena.address()))?;
+    batch.replay()?;
+    assert_eq!(
+        arena.slice(60_286..60_290)?.download()?,
+        [0x8e, 0x7c, 0x8e, 0x7c]
+    );
     Ok(())
 }
 
