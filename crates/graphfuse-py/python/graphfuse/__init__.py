@@ -1,0 +1,27 @@
+"""Many fills and copies in one GPU launch, and faster CUDA graphs.
+
+>>> import graphfuse, numpy as np
+>>> weights, saved = [np.ones(4), np.ones((2, 3))], [np.zeros(4), np.zeros((2, 3))]
+>>> step = graphfuse.Batch().copy(saved, weights).zero(weights)
+>>> step.run()
+>>> saved[0], weights[0]
+(array([1., 1., 1., 1.]), array([0., 0., 0., 0.]))
+
+Arrays may come from PyTorch, CuPy, NumPy or any library that speaks DLPack, `__cuda_array_interface__` or the
+buffer protocol. Work runs where they are: on their GPU, or on the CPU.
+"""
+
+from . import _native
+from ._batch import Batch
+from ._buffer import StructBuffer
+from ._native import synchronize
+from ._structs import CUDA_MEMSET_NODE_PARAMS, CopyParams
+
+__version__: str = _native.VERSION
+__all__ = [
+    "CUDA_MEMSET_NODE_PARAMS",
+    "Batch",
+    "CopyParams",
+    "StructBuffer",
+    "synchronize",
+]

@@ -1,0 +1,219 @@
+"""Reading where an array's elements lie, whichever library made it.
+
+No library but NumPy is imported here. If an array is PyTorch's or CuPy's, its module is loaded already.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from . import _native
+from ._errors import device_name, invalid, type_name, wrong_type
+
+_LEGACY_STREAM = 1
+_DLPACK_HOST = (1, 3)  # Ordinary and pinned.
+_DLPACK_CUDA = (2, 13)  # Ordinary and managed.
+_DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
+_DLPACK_FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+_DLPACK_NAMES = {6: "bool"} | {7 + i: f"float8_{name}" for i, name in enumerate(_DLPACK_FLOAT8)}
+
+
+@dataclass(slots=True)
+class Array:
+    """An array's memory. It stays valid for as long as `owner` lives."""
+
+    name: str
+    """What a message calls it."""
+    address: int
+    shape: tuple[int, ...]
+    strides: Sequence[int]
+    """In bytes."""
+    itemsize: int
+    dtype: Any
+    """NumPy's or PyTorch's, or only a name."""
+    device: int | None
+    writable: bool
+    owner: object
+    library: str | None = None
+    """The library whose current stream its work belongs on."""
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in self.shape or self.itemsize == 0
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    def require_writable(self) -> None:
+        if not self.writable:
+            raise invalid(f"{self.name} is read-only", "write to a writable array, such as a copy of this one")
+
+
+def read_all(arrays: Any, name: str) -> list[Array]:
+    """One array, or an iterable of them."""
+    if is_array(arrays):
+        return [read(arrays, name)]
+    if isinstance(arrays, Mapping):
+        raise wrong_type(f"{name} is a mapping", "pass its .values()")
+    if not isinstance(arrays, Iterable):
+        raise _not_an_array(arrays, name)
+    return [read(array, f"{name}[{index}]") for index, array in enumerate(arrays)]
+
+
+def is_array(value: object) -> bool:
+    # Asking an instance would run its property, which may raise.
+    names = ("__dlpack__", "__cuda_array_interface__")
+    if any(hasattr(type(value), name) for name in names) or any(hasattr(value, name) for name in names):
+        return True
+    return _buffer(value) is not None
+
+
+def read(array: Any, name: str) -> Array:
+    torch = sys.modules.get("torch")
+    if torch and isinstance(array, torch.Tensor):
+        return _from_torch(array, name)
+    if isinstance(array, np.ndarray):
+        return _from_numpy(array, name)
+    try:
+        interface = array.__cuda_array_interface__
+    except (AttributeError, BufferError, RuntimeError, TypeError):
+        # Libraries raise each of these for an array on the CPU, or of a dtype that the interface lacks.
+        pass
+    else:
+        return _from_cuda_interface(array, interface, name)
+    if (view := _buffer(array)) is not None:
+        return _from_numpy(np.asarray(view), name)
+    if hasattr(array, "__dlpack__"):
+        return _from_dlpack(array, name)
+    raise _not_an_array(array, name)
+
+
+def common_device(arrays: Sequence[Array]) -> int | None:
+    """The device of all of them. There is at least one."""
+    first = arrays[0]
+    for array in arrays:
+        if array.device != first.device:
+            raise invalid(
+                f"{array.name} is on {device_name(array.device)}, but {first.name} is on {device_name(first.device)}",
+                "move them to one device, or give each device's arrays a call of their own",
+            )
+    return first.device
+
+
+def _not_an_array(value: object, name: str) -> TypeError:
+    fix = "pass an array that speaks DLPack, __cuda_array_interface__ or the buffer protocol, or a flat list of them"
+    if value is None:
+        fix = "leave it out; a gradient is None before the first backward pass, and after zero_grad(set_to_none=True)"
+    return wrong_type(f"{name} is {type_name(value)}, not an array", fix)
+
+
+def _buffer(value: Any) -> memoryview | None:
+    try:
+        return memoryview(value)
+    except (BufferError, TypeError, ValueError):
+        return None
+
+
+def _compact_strides(shape: Sequence[int], itemsize: int) -> list[int]:
+    return [itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def _from_torch(tensor: Any, name: str) -> Array:
+    """PyTorch's own DLPack export refuses parameters, and tensors of any GPU but the current one."""
+    torch = sys.modules["torch"]
+    if not (tensor.is_cpu or tensor.is_cuda) or (tensor.is_cuda and torch.version.hip):
+        raise invalid(f"{name} is on {tensor.device}, which is neither the CPU nor a CUDA GPU", "move it to one")
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise invalid(f"{name} is sparse, nested or quantized", "pass a plain tensor, such as its .values()")
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise invalid(
+            f"{name} is a {type(tensor).__name__}, which decides for itself what its memory means",
+            "pass the plain tensor inside it, such as a DTensor's .to_local()",
+        )
+    if tensor.is_conj() or tensor.is_neg():
+        raise invalid(
+            f"{name} is a conjugated or negated view, whose memory holds other values than it shows",
+            "pass the tensor that it is a view of, or .resolve_conj().resolve_neg()",
+        )
+    # The storage outlives `tensor.data = …`, and holds no autograd graph.
+    storage, size, shape = tensor.untyped_storage(), tensor.element_size(), tuple(tensor.shape)
+    strides = [stride * size for stride in tensor.stride()]
+    end = (tensor.storage_offset() + 1) * size + sum((count - 1) * step for count, step in zip(shape, strides))
+    if 0 not in shape and end > storage.nbytes():
+        raise invalid(
+            f"{name} needs {end} bytes, but its storage has been resized to {storage.nbytes()}",
+            "pass it while it has its memory",
+        )
+    device = tensor.get_device() if tensor.is_cuda else None
+    return Array(name, tensor.data_ptr(), shape, strides, size, tensor.dtype, device, True, storage, "torch")
+
+
+def _from_numpy(array: Any, name: str) -> Array:
+    dtype = array.dtype
+    if dtype.hasobject:
+        raise wrong_type(f"{name} holds references to objects, not plain values", "convert it with .astype(...)")
+    if isinstance(array, np.ma.MaskedArray):
+        raise wrong_type(f"{name} is a masked array", "pass its .data and its .mask")
+    if dtype.names and isinstance(array.base, np.ndarray) and {*dtype.names} < {*(array.base.dtype.names or ())}:
+        raise invalid(f"{name} is a view of some fields of a record", "pass each field as an array of its own")
+    address, writable = array.__array_interface__["data"][0], array.flags.writeable
+    return Array(name, address, array.shape, array.strides, dtype.itemsize, dtype, None, writable, array)
+
+
+def _from_cuda_interface(array: Any, interface: Mapping[str, Any], name: str) -> Array:
+    if interface.get("mask") is not None:
+        raise wrong_type(f"{name} is a masked array", "pass its data and its mask as two arrays")
+    # The interface has no name for bfloat16 and its like.
+    dtype = getattr(array, "dtype", None)
+    dtype = dtype if isinstance(dtype, np.dtype) else np.dtype(interface["typestr"])
+    (address, read_only), shape = interface["data"], tuple(interface["shape"])
+    strides = interface.get("strides") or _compact_strides(shape, dtype.itemsize)
+    found = Array(name, address, shape, strides, dtype.itemsize, dtype, None, not read_only, array)
+    cupy = sys.modules.get("cupy")
+    if cupy and isinstance(array, cupy.ndarray):
+        found.device, found.library = array.device.id, "cupy"
+    elif not found.is_empty:
+        try:
+            found.device = _native.device_of(address)
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
+        if interface.get("stream"):
+            _native.Stream(found.device, interface["stream"], None).synchronize()
+    return found
+
+
+def _from_dlpack(array: Any, name: str) -> Array:
+    kind, ordinal = array.__dlpack_device__()
+    if kind not in _DLPACK_HOST + _DLPACK_CUDA:
+        raise invalid(f"{name} is on DLPack device type {int(kind)}, neither the CPU nor a CUDA GPU", "move it to one")
+    device = ordinal if kind in _DLPACK_CUDA else None
+    stream = {} if device is None else {"stream": _LEGACY_STREAM}
+    try:
+        try:
+            capsule = array.__dlpack__(max_version=(1, 1), **stream)
+        except TypeError:
+            capsule = array.__dlpack__(**stream)
+        tensor = _native.read_dlpack(capsule)
+    except BufferError as error:
+        raise invalid(f"{name} cannot be read through DLPack: {error}", "pass a plain array") from None
+    size, odd_bits = divmod(tensor.bits * tensor.lanes, 8)
+    if odd_bits:
+        raise wrong_type(f"{name} has elements of {tensor.bits} bits", "view it as bytes")
+    if device is not None:
+        # Its library has put the work that makes it before this stream. Ours may run on any.
+        _native.Stream(device, _LEGACY_STREAM, None).synchronize()
+    dtype = _DLPACK_NAMES.get(tensor.code) or f"{_DLPACK_KINDS.get(tensor.code, f'kind{tensor.code}_')}{tensor.bits}"
+    dtype += f"x{tensor.lanes}" if tensor.lanes != 1 else ""
+    shape = tuple(tensor.shape)
+    strides = [stride * size for stride in tensor.strides] if tensor.strides else _compact_strides(shape, size)
+    # JAX's arrays never change, which its capsules are too old to say.
+    jax = sys.modules.get("jax")
+    writable = tensor.writable and not (jax and isinstance(array, jax.Array))
+    return Array(name, tensor.address, shape, strides, size, dtype, device, writable, capsule)

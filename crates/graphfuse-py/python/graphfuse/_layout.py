@@ -1,0 +1,97 @@
+"""Turning shapes and strides into equally spaced rows of bytes, the one form that a fill or copy takes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ._arrays import Array
+from ._errors import invalid
+
+
+class Rows(NamedTuple):
+    address: int
+    row: int
+    rows: int
+    pitch: int
+    writable: bool
+    owner: object
+
+
+def rows_of(dst: Array, src: Array | None = None) -> tuple[Rows, Rows]:
+    """Both sides of a copy between arrays of one shape, with their elements in step. Neither is empty.
+
+    Without `src`, both are the bytes of `dst`.
+    """
+    other = src or dst
+    to, of, axes = dst.address, other.address, []
+    for count, step, other_step in zip(dst.shape, dst.strides, other.strides):
+        if step < 0:
+            to, of, step, other_step = to + (count - 1) * step, of + (count - 1) * other_step, -step, -other_step
+        if count > 1 and (step or other_step):
+            axes.append((step, other_step, count))
+
+    # From the bytes of one element outwards, an axis that continues the last on both sides joins it.
+    levels = [(1, 1, dst.itemsize)]
+    for step, other_step, count in sorted(axes):
+        inner, other_inner, inner_count = levels[-1]
+        if (step, other_step) == (inner * inner_count, other_inner * inner_count):
+            levels[-1] = (inner, other_inner, inner_count * count)
+        else:
+            levels.append((step, other_step, count))
+
+    row = levels[0][2]
+    pitch, other_pitch, rows = levels[1] if len(levels) > 1 else (row, row, 1)
+    if len(levels) > 2 or min(pitch, other_pitch) < row:
+        raise _not_rows(dst, src, overlapping=pitch < row)
+    return (
+        Rows(to, row, rows, pitch, dst.writable, dst.owner),
+        Rows(of, row, rows, other_pitch, other.writable, other.owner),
+    )
+
+
+def whole(array: Array) -> Rows:
+    """The bytes of an array that has no gaps."""
+    rows = rows_of(array)[0]
+    if rows.rows > 1:
+        raise invalid(f"{describe(array)} has gaps", "pass the whole array that it is a view of")
+    return rows
+
+
+def fills(dst: Rows, element: bytes) -> Iterator[tuple[Rows, int, int]]:
+    """The fills that repeat `element` over `dst`, each as its rows, its value and the value's size.
+
+    A fill repeats an aligned value of up to 8 bytes. Any other element takes a fill for each such part of it.
+    """
+    size = len(element)
+    grain = math.gcd(8, size, dst.address, dst.pitch)
+    if element == element[:grain] * (size // grain):
+        yield dst, int.from_bytes(element[:grain], "little"), grain
+        return
+    (lines, line_step), (count, step) = sorted([(dst.rows, dst.pitch), (dst.row // size, size)])
+    for offset in range(0, size, grain):
+        value = int.from_bytes(element[offset : offset + grain], "little")
+        for line in range(lines):
+            address = dst.address + offset + line * line_step
+            yield dst._replace(address=address, row=grain, rows=count, pitch=step), value, grain
+
+
+def describe(array: Array) -> str:
+    return f"{array.name} (shape {array.shape}, strides {tuple(array.strides)} in bytes)"
+
+
+def _not_rows(dst: Array, src: Array | None, overlapping: bool) -> ValueError:
+    if overlapping:
+        return invalid(f"{describe(dst)} has elements that overlap", "pass the array that it is a view of")
+    if src is None:
+        return invalid(
+            f"{describe(dst)} has gaps along more than one axis, so it is not a 2D fill or copy",
+            "pass list(view), its slices along the first axis, or a contiguous array",
+        )
+    rows_of(dst)
+    return invalid(
+        f"{describe(src)} cannot be copied to {describe(dst)} as rows: "
+        "a copy does not transpose, reverse or broadcast, and has gaps along one axis at most",
+        "lay both out alike, as .contiguous() or ascontiguousarray does, or pass lists of their slices",
+    )

@@ -1,0 +1,123 @@
+//! A batch that grows call by call, and is prepared when it first runs.
+
+use graphfuse::{Buffer, Device, Entry};
+use pyo3::prelude::*;
+
+use crate::descriptors::Descriptors;
+use crate::device::{Stream, open};
+use crate::error::Result;
+use crate::rows::Rows;
+use crate::shared::Shared;
+
+#[pyclass(frozen, module = "graphfuse._native")]
+pub(crate) struct Batch(Shared<State>);
+
+struct State {
+    device: Device,
+    parts: Vec<Part>,
+    prepared: Option<graphfuse::Batch>,
+}
+
+enum Part {
+    Entries(Vec<Entry>),
+    Descriptors(Descriptors),
+}
+
+impl State {
+    #[inline]
+    fn prepared(&mut self) -> Result<&mut graphfuse::Batch> {
+        Ok(match &mut self.prepared {
+            Some(prepared) => prepared,
+            unprepared => {
+                let entries = self.parts.iter().flat_map(Part::entries);
+                unprepared.insert(self.device.batch(entries)?)
+            }
+        })
+    }
+}
+
+impl Part {
+    fn entries(&self) -> Box<dyn Iterator<Item = Entry> + '_> {
+        match self {
+            Self::Entries(entries) => Box::new(entries.iter().cloned()),
+            Self::Descriptors(descriptors) => Box::new(descriptors.entries()),
+        }
+    }
+}
+
+/// `value` has `size` bytes, to which the rows are aligned.
+fn fill(dst: Buffer<u8>, value: u64, size: u8) -> Result<Entry> {
+    Ok(match size {
+        1 => Entry::fill(dst, value as u8),
+        2 => Entry::fill(dst.cast()?, value as u16),
+        4 => Entry::fill(dst.cast()?, value as u32),
+        _ => Entry::fill(dst.cast()?, value),
+    })
+}
+
+impl Batch {
+    fn push(
+        &self,
+        py: Python<'_>,
+        part: impl FnOnce(&Device) -> Result<Part> + Send,
+    ) -> Result<()> {
+        self.0.with(py, |state| {
+            state.parts.push(part(&state.device)?);
+            state.prepared = None;
+            Ok(())
+        })
+    }
+}
+
+#[pymethods]
+impl Batch {
+    #[new]
+    fn new(py: Python<'_>, device: Option<u32>) -> Result<Self> {
+        Ok(Self(Shared::new(State {
+            device: py.detach(|| open(device))?,
+            parts: Vec::new(),
+            prepared: None,
+        })))
+    }
+
+    fn fill(&self, py: Python<'_>, fills: Vec<(Rows, u64, u8)>) -> Result<()> {
+        self.push(py, |device| {
+            let entry = |(dst, value, size): (Rows, _, _)| fill(dst.wrap(device)?, value, size);
+            let entries = fills.into_iter().map(entry).collect::<Result<_>>();
+            entries.map(Part::Entries)
+        })
+    }
+
+    fn copy(&self, py: Python<'_>, copies: Vec<(Rows, Rows)>) -> Result<()> {
+        self.push(py, |device| {
+            let entry =
+                |(dst, src): (Rows, Rows)| Ok(Entry::copy(dst.wrap(device)?, src.wrap(device)?));
+            let entries = copies.into_iter().map(entry).collect::<Result<_>>();
+            entries.map(Part::Entries)
+        })
+    }
+
+    fn add(&self, py: Python<'_>, bytes: &[u8], copies: bool, memory: Vec<Rows>) -> Result<()> {
+        self.push(py, |device| {
+            Descriptors::new(device, bytes, copies, memory).map(Part::Descriptors)
+        })
+    }
+
+    fn launches(&self, py: Python<'_>) -> Result<usize> {
+        self.0.with(py, |state| Ok(state.prepared()?.launches()?))
+    }
+
+    fn run(&self, py: Python<'_>, stream: Option<&Stream>) -> Result<()> {
+        self.0.with(py, |state| {
+            let stream = Stream::or_default(stream, &state.device)?;
+            Ok(state.prepared()?.run_on(stream)?)
+        })
+    }
+
+    fn replay(&self, py: Python<'_>, stream: Option<&Stream>) -> Result<()> {
+        self.0.with(py, |state| {
+            let stream = Stream::or_default(stream, &state.device)?;
+            Ok(state.prepared()?.replay_on(stream)?)
+        })
+    }
+}

@@ -1,0 +1,93 @@
+//! Devices and streams. A device is a GPU's ordinal, or `None` for the CPU.
+#![allow(unsafe_code)]
+
+use std::collections::BTreeSet;
+use std::ptr::with_exposed_provenance_mut;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use graphfuse::Device;
+use graphfuse_sys::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL;
+use pyo3::prelude::*;
+
+use crate::error::{Error, Result};
+
+/// The GPUs that have been opened. Opening one only to wait for it would create its context.
+fn opened() -> MutexGuard<'static, BTreeSet<u32>> {
+    static OPENED: Mutex<BTreeSet<u32>> = Mutex::new(BTreeSet::new());
+    OPENED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(crate) fn open(ordinal: Option<u32>) -> Result<Device> {
+    let Some(ordinal) = ordinal else {
+        return Ok(Device::cpu());
+    };
+    let device = Device::cuda(ordinal)?;
+    opened().insert(ordinal);
+    Ok(device)
+}
+
+/// The GPU whose memory holds `address`.
+#[pyfunction]
+pub(crate) fn device_of(address: u64) -> Result<u32> {
+    let (driver, mut ordinal) = (graphfuse_sys::driver()?, 0u32);
+    // SAFETY: the attribute is a 32-bit integer, and any address may be asked about.
+    unsafe {
+        driver.cuPointerGetAttribute(
+            (&raw mut ordinal).cast(),
+            CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+            address,
+        )
+    }
+    .map_err(|_| {
+        Error::invalid(format_args!(
+            "its address, {address:#x}, is not memory that CUDA knows\n\
+             help: pass an array whose memory has not been freed"
+        ))
+    })?;
+    Ok(ordinal)
+}
+
+/// Waits for all of graphfuse's GPU work, and lets go of the arrays that only that work still held.
+#[pyfunction]
+pub(crate) fn synchronize(py: Python<'_>) -> Result<()> {
+    py.detach(|| {
+        let ordinals = opened().clone();
+        ordinals
+            .into_iter()
+            .try_for_each(|ordinal| Ok(Device::cuda(ordinal)?.synchronize()?))
+    })
+}
+
+/// Another library's stream, which must live as long as `owner` and this do.
+#[pyclass(frozen, module = "graphfuse._native")]
+pub(crate) struct Stream(graphfuse::Stream);
+
+impl Stream {
+    /// The stream that was given or, as on the CPU, the device's own.
+    #[inline]
+    pub fn or_default<'a>(
+        given: Option<&'a Self>,
+        device: &Device,
+    ) -> Result<&'a graphfuse::Stream> {
+        Ok(given.map_or_else(|| device.default_stream(), |given| Ok(&given.0))?)
+    }
+}
+
+#[pymethods]
+impl Stream {
+    #[new]
+    fn new(py: Python<'_>, device: u32, handle: usize, owner: Py<PyAny>) -> Result<Self> {
+        py.detach(|| {
+            let (device, handle) = (open(Some(device))?, with_exposed_provenance_mut(handle));
+            // SAFETY: the package passes a stream of this device, and keeps this object past the
+            // call that uses it only if `owner` keeps the stream alive.
+            Ok(Self(unsafe {
+                graphfuse::Stream::from_raw(&device, handle, owner)
+            }?))
+        })
+    }
+
+    fn synchronize(&self, py: Python<'_>) -> Result<()> {
+        Ok(py.detach(|| self.0.synchronize())?)
+    }
+}
