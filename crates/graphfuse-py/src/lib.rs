@@ -12,6 +12,7 @@ mod descriptors;
 mod device;
 mod dlpack;
 mod error;
+mod graphs;
 mod rows;
 mod shared;
 
@@ -22,6 +23,7 @@ mod _native {
         batch::Batch,
         device::{Stream, device_of, synchronize},
         dlpack::read_dlpack,
+        graphs::{report_file, report_graph},
         rows::overlap,
     };
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from protocols import DLPack, OldDLPack
 
-NUMBERS = "bool int8 uint8 int16 int32 int64 float16 float32 float64 complex64 complex128".split()
+NUMBERS = [np.dtype(code).name for code in "?bBhiqefdFD"]
 VIEWS = {
     "whole": lambda a: a,
     "columns": lambda a: a.reshape(24, 10)[:, 3:8],

@@ -14,6 +14,7 @@ buffer protocol. Work runs where they are: on their GPU, or on the CPU.
 from . import _native
 from ._batch import Batch
 from ._buffer import StructBuffer
+from ._graphs import Report, inspect, optimize
 from ._native import synchronize
 from ._structs import CUDA_MEMSET_NODE_PARAMS, CopyParams
 
@@ -22,6 +23,9 @@ __all__ = [
     "CUDA_MEMSET_NODE_PARAMS",
     "Batch",
     "CopyParams",
+    "Report",
     "StructBuffer",
+    "inspect",
+    "optimize",
     "synchronize",
 ]

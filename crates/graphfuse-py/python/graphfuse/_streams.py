@@ -75,9 +75,10 @@ def _wrap(stream: Any, device: int) -> Stream:
 def _read(stream: Any) -> tuple[int, bool, int]:
     """The handle, whether it lives as long as the object, and its GPU or -1."""
     cupy, torch = sys.modules.get("cupy"), sys.modules.get("torch")
-    if cupy and isinstance(stream, (cupy.cuda.Stream, getattr(cupy.cuda, "ExternalStream", ()))):
-        is_own = isinstance(stream, cupy.cuda.Stream) and getattr(stream, "_foreign_stream_ref", None) is None
-        return stream.ptr, is_own, stream.device_id
+    if cupy and isinstance(stream, cupy.cuda.Stream):
+        return stream.ptr, getattr(stream, "_foreign_stream_ref", None) is None, stream.device_id
+    if cupy and isinstance(stream, getattr(cupy.cuda, "ExternalStream", cupy.cuda.Stream)):
+        return stream.ptr, False, stream.device_id
     if torch and isinstance(stream, torch.cuda.Stream):
         # PyTorch never destroys its own. It names anybody else's by the handle.
         return stream.cuda_stream, stream.stream_id != stream.cuda_stream, stream.device_index

@@ -11,6 +11,8 @@ import numpy as np
 from ._errors import invalid, type_name, wrong_type
 
 if TYPE_CHECKING:
+    from typing_extensions import Self
+
     from ._buffer import StructBuffer
 
 S = TypeVar("S", bound="Struct")
@@ -30,7 +32,7 @@ class Struct(ctypes.Structure):
         self.set(*values, **named)
 
     @classmethod
-    def buffer(cls: type[S], capacity: int) -> StructBuffer[S]:
+    def buffer(cls, capacity: int) -> StructBuffer[Self]:
         """`capacity` zeroed structs."""
         from ._buffer import StructBuffer
 
@@ -43,7 +45,7 @@ class Struct(ctypes.Structure):
         """Where the struct is, for C."""
         return ctypes.addressof(self)
 
-    def set(self: S, *values: int, **named: int) -> S:
+    def set(self, *values: int, **named: int) -> Self:
         """Sets fields, in their order or by name. If one is refused, none changes."""
         if len(values) > len(self._bits) or named.keys() & [*self._bits][: len(values)]:
             raise wrong_type("there is more than one value for a field", f"the fields are {', '.join(self._bits)}")

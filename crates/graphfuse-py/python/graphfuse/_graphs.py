@@ -1,0 +1,118 @@
+"""Explaining and optimising CUDA graphs that were captured elsewhere."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+import sys
+from typing import Any
+
+from . import _native
+from ._errors import invalid, type_name, wrong_type
+
+# NVIDIA's bindings give every kind of handle an `__int__`, an instance's too.
+_HANDLE_TYPES = ("CUgraph", "cudaGraph_t")
+
+
+class Report:
+    """What a graph holds, what optimising it gains, what blocks the rest, and what looks wrong.
+
+    Print it for the text. A notebook shows the graph before and after.
+    """
+
+    nodes: int
+    """The nodes in the graph as given, those of child graphs included."""
+    nodes_after: int
+    """The nodes once optimised."""
+    edges: int
+    """The edges in the graph as given."""
+    kinds: dict[str, int]
+    """The number of nodes under each of `"kernel"`, `"memset"`, `"memcpy"` and so on."""
+    estimated_saving_us: float | None
+    """What optimising takes off each replay, by the cost model. `None` for a dump without addresses."""
+    warnings: list[str]
+    """A message for each likely mistake in the graph."""
+
+    def __init__(self, native: _native.Report) -> None:
+        self._native, self.warnings = native, native.warnings()
+        facts = self.to_dict()
+        self.nodes, self.nodes_after, self.edges = facts["nodes"], facts["nodes_after"], facts["edges"]
+        self.kinds, self.estimated_saving_us = facts["kinds"], facts["estimated_saving_us"]
+
+    def to_dict(self) -> dict[str, Any]:
+        """All of it, as `graphfuse inspect --json` prints it."""
+        facts: dict[str, Any] = json.loads(self._native.json())
+        return facts
+
+    def to_html(self, title: str = "CUDA graph") -> str:
+        """A whole page that draws the graph before and after. It has no script and loads nothing."""
+        return self._native.page(title)
+
+    def __repr__(self) -> str:
+        return self._native.text().rstrip()
+
+    def _repr_html_(self) -> str:
+        return self._native.fragment()
+
+
+def optimize(graph: Any) -> Report:
+    """Fuses a graph's fills and copies in place, wherever that is faster. It runs nothing, and no result changes.
+
+    `graph` is a `torch.cuda.CUDAGraph(keep_graph=True)` whose capture has ended: its `replay` then runs the faster
+    graph. Or it is the handle of a live `CUgraph` or `cudaGraph_t`, which you then instantiate. The graph owns all
+    that it needs, so the report may be dropped.
+    """
+    if _is_a(graph, "cupy", "Graph"):
+        raise wrong_type(
+            "CuPy instantiated this graph when its capture ended, so its launch() would not get faster",
+            "call optimize(g.graph), then launch cupy.cuda.runtime.graphInstantiate(g.graph) with graphLaunch",
+        )
+    report = Report(_native.report_graph(_handle(graph), True))
+    if _is_a(graph, "torch", "CUDAGraph"):
+        graph.instantiate()
+    return report
+
+
+def inspect(graph: Any) -> Report:
+    """Reports what `optimize` would do, and changes nothing.
+
+    `graph` is what `optimize` takes, a `cupy.cuda.Graph`, or the path of a plan file or a driver's DOT dump. A file
+    needs no GPU.
+    """
+    if isinstance(graph, str | os.PathLike):
+        os.stat(graph)
+        return Report(_native.report_file(os.fspath(graph)))
+    return Report(_native.report_graph(_handle(graph), False))
+
+
+def _is_a(graph: object, library: str, name: str) -> bool:
+    module = sys.modules.get(library)
+    return module is not None and isinstance(graph, getattr(module.cuda, name))
+
+
+def _handle(graph: Any) -> int:
+    if _is_a(graph, "torch", "CUDAGraph"):
+        try:
+            return int(graph.raw_cuda_graph())
+        except (AttributeError, RuntimeError) as error:
+            if "capture_end" in str(error):
+                raise invalid("the graph holds no finished capture", "call this after the capture's block") from None
+            raise invalid(
+                "PyTorch did not keep this graph's handle",
+                "create it as torch.cuda.CUDAGraph(keep_graph=True), which needs PyTorch 2.8, and capture again",
+            ) from None
+    if _is_a(graph, "cupy", "Graph"):
+        graph = graph.graph
+    elif isinstance(graph, ctypes.c_void_p):
+        graph = graph.value or 0
+    elif type(graph).__name__ in _HANDLE_TYPES:
+        graph = int(graph)
+    if not isinstance(graph, int) or isinstance(graph, bool):
+        raise wrong_type(
+            f"graph is {type_name(graph)}, and not a CUDA graph",
+            "pass a torch.cuda.CUDAGraph(keep_graph=True), or a CUgraph or cudaGraph_t as an int",
+        )
+    if not 4096 <= graph < 1 << 64:
+        raise invalid(f"{graph} is not a graph's handle", "end the capture first, and check that it succeeded")
+    return graph

@@ -1,0 +1,64 @@
+//! Explaining and optimising graphs.
+#![allow(unsafe_code)]
+
+use std::path::PathBuf;
+use std::ptr::with_exposed_provenance_mut;
+
+use graphfuse::CapturedGraph;
+use graphfuse_plan::{input, report};
+use pyo3::prelude::*;
+
+use crate::error::{Error, Result};
+
+#[pyclass(frozen, module = "graphfuse._native")]
+pub(crate) struct Report(graphfuse::Report);
+
+#[pymethods]
+impl Report {
+    fn text(&self) -> String {
+        self.0.to_string()
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        self.0.warnings().collect()
+    }
+
+    fn json(&self) -> String {
+        self.0.to_json()
+    }
+
+    fn page(&self, title: &str) -> String {
+        self.0.to_html(title)
+    }
+
+    fn fragment(&self) -> String {
+        self.0.to_html_fragment()
+    }
+}
+
+/// Reports on a live graph and, if `rewrite`, optimises it in place.
+#[pyfunction]
+pub(crate) fn report_graph(py: Python<'_>, handle: usize, rewrite: bool) -> Result<Report> {
+    py.detach(|| {
+        // SAFETY: the package holds the graph's object during this call. For a bare handle, and for
+        // keeping other threads off the graph, it passes the duty on to the user.
+        let mut graph =
+            unsafe { CapturedGraph::from_raw(with_exposed_provenance_mut(handle), ()) }?;
+        Ok(Report(match rewrite {
+            true => graph.optimise(),
+            false => graph.inspect(),
+        }?))
+    })
+}
+
+/// Reports on a plan file or a driver's dump.
+#[pyfunction]
+pub(crate) fn report_file(py: Python<'_>, path: PathBuf) -> Result<Report> {
+    let refuse = |reason: String| Error::invalid(format_args!("{}: {reason}", path.display()));
+    py.detach(|| {
+        let input = input::read(&path).map_err(|refusal| refuse(refusal.0.join("\n")))?;
+        report::inspect(input)
+            .map(Report)
+            .map_err(|cycle| refuse(cycle.to_string()))
+    })
+}
