@@ -32,6 +32,7 @@ enum Token<'a> {
     End,
 }
 
+const START: &str = "a driver's dump starts with `digraph`, and a plan file with `{`";
 const CUT_OFF: &str = "the dump was cut off, or a quote or brace was lost; write or copy it again";
 
 struct Parser<'a> {
@@ -52,9 +53,15 @@ pub(super) fn clusters(text: &str) -> Result<Vec<Cluster<'_>>, DumpError> {
     };
     parser.advance()?;
     if parser.token == Token::End {
-        return Err(DumpError::new(1, "the file is empty", FOREIGN));
+        return Err(DumpError::new(1, "the file is empty", START));
     }
-    parser.expect(Token::Word("digraph"), "`digraph`")?;
+    if !parser.eat(Token::Word("digraph"))? {
+        let mut error = parser.unexpected("`digraph`");
+        if error.help == FOREIGN {
+            error.help = START;
+        }
+        return Err(error);
+    }
     if matches!(parser.token, Token::Word(_)) {
         parser.advance()?;
     }

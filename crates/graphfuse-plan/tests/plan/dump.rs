@@ -274,6 +274,7 @@ fn what_is_wrong_is_named_with_its_line() {
     for (text, line, words) in [
         (String::new(), 1, "empty"),
         ("name,age\nAda,36\n".into(), 1, "expected `digraph`"),
+        ("```json\n{}\n```\n".into(), 1, "a plan file with `{`"),
         ("digraph {}".into(), 1, "no CUDA graph"),
         ("digraph {\n a -> b\n}".into(), 2, "outside every"),
         (
