@@ -118,6 +118,11 @@ fn main() {
         .skip(1)
         .find(|word| !word.starts_with('-'))
         .unwrap_or_default();
+    let allocations = Vec::from_iter(Region::linear(0, u64::MAX));
+    let options = Options {
+        allocations,
+        ..Options::default()
+    };
     println!("| µs a node | 1,000 | 10,000 | 100,000 | 10,000 ÷ driver | 10,000 become |");
     println!("|---|---|---|---|---|---|");
     for shape in SHAPES.into_iter().filter(|shape| shape.0.contains(&filter)) {
@@ -125,7 +130,7 @@ fn main() {
             let plan = build(shape, count);
             let runs = (0..(500_000 / count).min(100)).map(|_| {
                 let start = Instant::now();
-                let new = optimise(black_box(&plan), &Options::default()).unwrap();
+                let new = optimise(black_box(&plan), &options).unwrap();
                 let time = start.elapsed();
                 assert_eq!(new.objection, None, "{}", shape.0);
                 (time, new.plan.nodes.len())

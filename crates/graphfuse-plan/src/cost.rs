@@ -155,7 +155,7 @@ impl CostModel {
             Kind::Transfer(transfer) => {
                 moving(self.copy, transfer.op.dst().bytes(), self.link_bandwidth)
             }
-            Kind::Batch(batch) => self.batch(&batch.ops),
+            Kind::Batch(batch) => self.batch(&batch.ops, &Waves::new(&batch.ops)),
             Kind::OpaqueFill(fill) => moving(self.fill, fill.bytes.unwrap_or(0), self.bandwidth),
             Kind::OpaqueCopy(copy) => {
                 moving(self.copy, copy.bytes.unwrap_or(0), self.bandwidth / 2.0)
@@ -190,7 +190,7 @@ impl CostModel {
     }
 
     /// `ops` as the launches that a back end makes of them.
-    pub(crate) fn batch(&self, ops: &[Op]) -> Load {
+    pub(crate) fn batch(&self, ops: &[Op], waves: &Waves) -> Load {
         let is_plain = |op: &Op| op.flattened().dst().rows() < self.plain_rows;
         if let [op] = ops
             && is_plain(op)
@@ -201,7 +201,6 @@ impl CostModel {
             let small = |&entry: &u32| ops[entry as usize].dst().bytes() <= self.thin_bytes;
             wave.len() <= self.thin_entries && wave.iter().all(small)
         };
-        let waves = Waves::new(ops);
         let (mut waves, mut time, mut after_plain) = (waves.iter().peekable(), 0.0, false);
         while let Some(wave) = waves.next() {
             let (first, switch) = (&ops[wave[0] as usize], !std::mem::take(&mut after_plain));

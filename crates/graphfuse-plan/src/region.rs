@@ -90,7 +90,7 @@ impl Region {
         self.start <= other.start
             && other.end() <= self.end()
             && (self.is_contiguous()
-                || (other.rows == 1 || other.pitch % self.pitch == 0)
+                || (other.rows == 1 || other.pitch.is_multiple_of(self.pitch))
                     && other.row
                         <= self
                             .row

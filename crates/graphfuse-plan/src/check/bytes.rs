@@ -6,6 +6,7 @@ use std::ops::Range;
 use super::cells::{self, Piece};
 use super::nodes::{Roles, plain};
 use super::paths::Graph;
+use super::races::{Clocks, Latest};
 use super::{Budget, Fault, Verdict};
 use crate::graph::Kind;
 use crate::optimise::{Fate, Map, Segment};
@@ -13,11 +14,8 @@ use crate::{NodeId, Op, Plan, Region};
 
 /// The pieces that pitched regions may be cut into: a start, and more for each access.
 const BUDGET: (u64, u64) = (1 << 20, 32);
-/// No segment needs more lanes, and each one takes memory for every node.
-const MOST_LANES: usize = 64;
-
 #[derive(Clone, Copy, PartialEq)]
-enum Use {
+pub(super) enum Use {
     Read,
     /// May read, write or leave each byte.
     Touch,
@@ -30,78 +28,10 @@ enum Use {
 }
 
 #[derive(Clone, Copy)]
-struct Event {
+pub(super) struct Event {
     region: Region,
-    what: Use,
-    node: NodeId,
-}
-
-/// When each node of a segment runs. A lane counts ticks: one for a kept node, one for an entry.
-struct Clocks<'a> {
-    map: &'a Map,
-    roles: &'a Roles,
-    /// For each node of the optimised plan, where its clock starts in `ticks`.
-    starts: Vec<usize>,
-    /// For each node and each lane of its segment, the last tick that is over when the node starts.
-    ticks: Vec<u32>,
-}
-
-impl<'a> Clocks<'a> {
-    fn new(after: &Plan, map: &'a Map, roles: &'a Roles, graph: &Graph) -> Verdict<Self> {
-        let (mut starts, mut ticks) = (vec![0; after.nodes.len()], Vec::new());
-        let length = |node: u32| after[NodeId(node)].kind.ops().len().max(1) as u32;
-        for &node in &graph.order {
-            let Some((segment, _)) = roles.lanes[node as usize] else {
-                continue;
-            };
-            let (start, width) = (ticks.len(), map.segments[segment as usize].lanes.len());
-            Fault::TooTangled.unless(width <= MOST_LANES, None)?;
-            starts[node as usize] = start;
-            ticks.resize(start + width, 0);
-            for wait in graph.waits(node) {
-                let Some((_, own)) = roles.lanes[wait as usize].filter(|it| it.0 == segment) else {
-                    continue;
-                };
-                for lane in 0..width {
-                    let taken = if lane == own as usize {
-                        length(wait)
-                    } else {
-                        0
-                    };
-                    ticks[start + lane] =
-                        ticks[start + lane].max(ticks[starts[wait as usize] + lane] + taken);
-                }
-            }
-        }
-        for (at, lane) in map
-            .segments
-            .iter()
-            .flat_map(|it| it.lanes.iter().enumerate())
-        {
-            let mut tick = 0;
-            for node in lane {
-                Fault::LostOrder.unless(ticks[starts[node.index()] + at] == tick, None)?;
-                tick += length(node.0);
-            }
-        }
-        Ok(Self {
-            map,
-            roles,
-            starts,
-            ticks,
-        })
-    }
-
-    /// The lane and tick of one of the original's nodes, and its clock, which starts the slice.
-    fn of(&self, id: NodeId) -> Option<(usize, u32, &[u32])> {
-        let (node, entry) = match self.map.fates[id.index()] {
-            Fate::Fused { node, entry, .. } => (node, entry),
-            fate => (fate.node()?, 0),
-        };
-        let lane = self.roles.lanes[node.index()]?.1 as usize;
-        let clock = &self.ticks[self.starts[node.index()]..];
-        Some((lane, clock[lane] + entry + 1, clock))
-    }
+    pub what: Use,
+    pub node: NodeId,
 }
 
 pub(super) fn confirm(
@@ -114,7 +44,7 @@ pub(super) fn confirm(
     let clocks = Clocks::new(after, map, roles, graph)?;
     let mut budget = Budget(BUDGET.0);
     let (mut events, mut sorted, mut cluster) = (Vec::new(), Vec::new(), Vec::new());
-    let (mut regions, mut pieces, mut ticks) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut regions, mut pieces, mut latest) = (Vec::new(), Vec::new(), Latest::default());
     for segment in &map.segments {
         events.clear();
         list_events(before, map, segment, &mut events)?;
@@ -151,19 +81,14 @@ pub(super) fn confirm(
             regions.clear();
             regions.extend(cluster.iter().map(|event| event.region));
             let cells = cells::number(&regions, &mut pieces, &mut budget)?;
-            if claims {
+            if cluster.iter().any(|it| matches!(it.what, Use::Assumed(_))) {
                 assumptions_hold(&cluster, &pieces)?;
+            }
+            if cluster.iter().any(|it| matches!(it.what, Use::Dropped(_))) {
                 dropped_are_unread(&cluster, &pieces)?;
             }
-            let width = segment.lanes.len();
-            ticks.clear();
-            ticks.resize(2 * cells * 4 * width, 0);
-            Latest {
-                cells,
-                width,
-                ticks: &mut ticks,
-            }
-            .conflicts_keep_order(&cluster, &pieces, &clocks)?;
+            let size = [cells, segment.lanes.len()];
+            latest.conflicts_keep_order(&cluster, &pieces, size, &clocks)?;
         }
     }
     Ok(())
@@ -285,77 +210,4 @@ fn dropped_are_unread(events: &[Event], pieces: &[Piece]) -> Verdict {
         }
     }
     Ok(())
-}
-
-/// Each lane's latest tick to read, and to write, any range of cells, as binary trees over them.
-///
-/// Two ranges meet when one holds the other's first cell. So one tree files each range under the
-/// subtrees that make it up, and another under every subtree that holds its first cell.
-struct Latest<'a> {
-    cells: usize,
-    width: usize,
-    ticks: &'a mut [u32],
-}
-
-impl Latest<'_> {
-    fn conflicts_keep_order(
-        &mut self,
-        events: &[Event],
-        pieces: &[Piece],
-        clocks: &Clocks<'_>,
-    ) -> Verdict {
-        let (cells, width) = (self.cells, self.width);
-        let slot = |subtree: usize, tree: bool, writes: bool| {
-            (4 * subtree + 2 * usize::from(tree) + usize::from(writes)) * width
-        };
-        for own in pieces.chunk_by(|a, b| events[a.0].node == events[b.0].node) {
-            let node = events[own[0].0].node;
-            let Some((lane, tick, clock)) = clocks.of(node) else {
-                continue;
-            };
-            let made = own
-                .iter()
-                .filter(|(at, _)| !matches!(events[*at].what, Use::Assumed(_)));
-            let made = made.map(|(at, range)| (events[*at].what != Use::Read, range));
-            let mut over = true;
-            for (writes, range) in made.clone() {
-                subtrees(cells, range, |subtree, is_part| {
-                    for theirs in [true, !writes] {
-                        let latest = &self.ticks[slot(subtree, !is_part, theirs)..][..width];
-                        let mut lanes = latest.iter().zip(clock).enumerate();
-                        over &= lanes.all(|(at, (latest, known))| {
-                            latest <= known || (at == lane && *latest < tick)
-                        });
-                    }
-                });
-            }
-            Fault::Race.unless(over, node)?;
-            for (writes, range) in made {
-                subtrees(cells, range, |subtree, is_part| {
-                    let latest = &mut self.ticks[slot(subtree, is_part, writes) + lane];
-                    *latest = tick.max(*latest);
-                });
-            }
-        }
-        Ok(())
-    }
-}
-
-/// Visits the subtrees that make up `range`, with `true`, and those that hold its first cell.
-fn subtrees(cells: usize, range: &Range<usize>, mut visit: impl FnMut(usize, bool)) {
-    let (mut left, mut right) = (cells + range.start, cells + range.end);
-    let mut holder = left;
-    while holder > 0 {
-        visit(holder, false);
-        holder /= 2;
-    }
-    while left < right {
-        if left % 2 == 1 {
-            visit(left, true);
-        }
-        if right % 2 == 1 {
-            visit(right - 1, true);
-        }
-        (left, right) = (left.div_ceil(2), right / 2);
-    }
 }

@@ -13,6 +13,7 @@ mod bytes;
 mod cells;
 mod nodes;
 mod paths;
+mod races;
 mod sequence;
 
 use std::fmt;

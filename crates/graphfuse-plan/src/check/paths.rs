@@ -80,6 +80,8 @@ struct Mark {
     /// The node before it on that path, and one further back, as in a skew-binary list.
     parent: u32,
     jump: u32,
+    /// The least deep of the nodes that wait for it.
+    next: Option<u32>,
     seen: u32,
 }
 
@@ -102,10 +104,19 @@ impl<'a> Search<'a> {
                         depth: near.depth + 1,
                         parent,
                         jump,
-                        seen: 0,
+                        ..Mark::default()
                     }
                 }
             };
+            for wait in graph.waits(node) {
+                let depth = |node: u32| marks[node as usize].depth;
+                if marks[wait as usize]
+                    .next
+                    .is_none_or(|next| depth(node) < depth(next))
+                {
+                    marks[wait as usize].next = Some(node);
+                }
+            }
         }
         Self {
             graph,
@@ -118,6 +129,20 @@ impl<'a> Search<'a> {
     /// Whether `from` has always finished when `to` starts.
     pub fn precedes(&mut self, from: u32, to: u32, budget: &mut Budget) -> Verdict<bool> {
         let floor = self.marks[from as usize].depth;
+        if self
+            .graph
+            .edges_into(to)
+            .binary_search(&(from, true))
+            .is_ok()
+        {
+            return Ok(true);
+        }
+        // A short branch soon rejoins the longest path, which spares a search along all of that.
+        let mark = |node: u32| self.marks[node as usize];
+        let mut onward = std::iter::successors(mark(from).next, |&node| mark(node).next).take(32);
+        if onward.any(|node| self.back_to(mark(node).depth, to) == node) {
+            return Ok(true);
+        }
         self.round += 1;
         self.stack.clear();
         self.stack.push(to);

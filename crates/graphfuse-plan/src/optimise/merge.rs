@@ -6,14 +6,15 @@ use crate::{Op, Region, Source, Waves};
 /// The list with neighbours merged, and each of the old entries' index in it.
 ///
 /// Only entries of one wave merge: they share no byte, and nothing needs to run between them.
-pub(super) fn merge(ops: &[Op]) -> (Vec<Op>, Vec<u32>) {
+pub(super) fn merge(ops: &[Op], waves: &Waves, allocations: &[Region]) -> (Vec<Op>, Vec<u32>) {
     let (mut merged, mut entry_of) = (Vec::with_capacity(ops.len()), vec![0; ops.len()]);
-    for wave in Waves::new(ops).iter() {
-        let mut sorted = wave.to_vec();
+    let mut sorted = Vec::new();
+    for wave in waves.iter() {
+        wave.clone_into(&mut sorted);
         sorted.sort_unstable_by_key(|&at| ops[at as usize].dst().start());
         let first = merged.len();
         for &at in &sorted {
-            entry_of[at as usize] = append(&mut merged, first, ops[at as usize]);
+            entry_of[at as usize] = append(&mut merged, first, ops[at as usize], allocations);
         }
         // Tiles side by side have become strips. Now stack those that lie one below the other.
         if merged[first..].iter().any(|op| op.dst().rows() > 1) {
@@ -24,9 +25,9 @@ pub(super) fn merge(ops: &[Op]) -> (Vec<Op>, Vec<u32>) {
             });
             let mut moved = vec![0; strips.len()];
             for (op, strip) in strips {
-                moved[strip] = append(&mut merged, first, op);
+                moved[strip] = append(&mut merged, first, op, allocations);
             }
-            for at in sorted {
+            for &at in &sorted {
                 entry_of[at as usize] = moved[entry_of[at as usize] as usize - first];
             }
         }
@@ -35,10 +36,10 @@ pub(super) fn merge(ops: &[Op]) -> (Vec<Op>, Vec<u32>) {
 }
 
 /// Adds `op` to the list, as part of the last entry if that is at `first` or later and can take it.
-fn append(list: &mut Vec<Op>, first: usize, op: Op) -> u32 {
+fn append(list: &mut Vec<Op>, first: usize, op: Op, allocations: &[Region]) -> u32 {
     match list[first..]
         .last_mut()
-        .and_then(|last| Some((join(last, &op)?, last)))
+        .and_then(|last| Some((join(last, &op, allocations)?, last)))
     {
         Some((both, last)) => *last = both,
         None => list.push(op),
@@ -46,8 +47,15 @@ fn append(list: &mut Vec<Op>, first: usize, op: Op) -> u32 {
     list.len() as u32 - 1
 }
 
-fn join(a: &Op, b: &Op) -> Option<Op> {
+fn join(a: &Op, b: &Op, allocations: &[Region]) -> Option<Op> {
+    let allocated = |region: &Region| {
+        let before = allocations.partition_point(|it| it.start() <= region.start());
+        allocations[..before]
+            .last()
+            .is_some_and(|it| it.covers(region))
+    };
     [beside, below].into_iter().find_map(|join| {
+        let join = |a, b| join(a, b).filter(allocated);
         let dst = join(a.dst(), b.dst())?;
         match (a.source(), b.source()) {
             (Source::Memory(a), Source::Memory(b)) => Op::copy(dst, join(a, b)?),

@@ -7,8 +7,10 @@
 //! own, where the [`CostModel`] expects a saving, and [`check`] confirms the whole.
 
 mod assemble;
+mod draft;
 mod facts;
 mod lanes;
+mod level;
 mod map;
 mod merge;
 mod patch;
@@ -17,15 +19,16 @@ mod rewrite;
 mod segments;
 mod spans;
 mod stages;
+mod step;
 mod tidy;
 mod ties;
 mod values;
 
-use crate::Plan;
 use crate::check::{Objection, check};
 pub use crate::cost::CostModel;
 use crate::graph::NodePath;
 use crate::order::Cycle;
+use crate::{Plan, Region};
 pub use map::{Counts, Fate, Map, Origin, Segment};
 pub use patch::{Change, Patch};
 pub use reason::Reason;
@@ -37,7 +40,7 @@ pub struct Passes {
     pub fuse: bool,
     /// Move fills and copies past nodes with declared accesses, to fuse more of them.
     pub hoist: bool,
-    /// Make one entry of a batch's neighbouring ranges.
+    /// Make one entry of a batch's neighbouring ranges, within [`Options::allocations`].
     pub merge: bool,
     /// Drop writes that are overwritten before anything reads them.
     pub dead_writes: bool,
@@ -94,12 +97,17 @@ pub struct Options {
     pub passes: Passes,
     /// What decides whether one wins.
     pub cost: CostModel,
+    /// The allocations, by ascending address. Neighbours merge only within one of these: separate
+    /// allocations often touch, and the driver refuses a fill or copy that spans two.
+    pub allocations: Vec<Region>,
 }
 
 impl From<Passes> for Options {
     fn from(passes: Passes) -> Self {
-        let cost = CostModel::default();
-        Self { passes, cost }
+        Self {
+            passes,
+            ..Self::default()
+        }
     }
 }
 
@@ -140,7 +148,7 @@ pub fn optimise(plan: &Plan, options: &Options) -> Result<Optimised, Cycle> {
 
 /// The first half of [`optimise`]. Nothing should run the result before [`Optimised::confirm`].
 pub fn propose(plan: &Plan, options: &Options) -> Result<Optimised, Cycle> {
-    let (plan, map, estimate) = assemble::optimise(plan, options)?;
+    let (plan, map, estimate) = level::optimise(plan, options)?;
     Ok(Optimised {
         plan,
         map,

@@ -3,7 +3,7 @@
 //! Each node that moves whole takes the earliest stage that it can. That leaves every fill and copy
 //! a window of stages, and the fewest stages that meet all the windows become the batches.
 
-use super::rewrite::{Step, Work};
+use super::step::{Step, Work};
 use crate::order::Links;
 
 /// Where a step runs. Sorting by this, and then by index, gives a legal order.

@@ -3,7 +3,7 @@
 //! A node that moves whole may read, write or leave any byte that it declares, enabled or not.
 
 use super::facts::Facts;
-use super::rewrite::{Step, Work};
+use super::step::{Step, Work};
 use crate::op::largest_value;
 use crate::{Op, Region};
 

@@ -59,6 +59,7 @@ pub(super) fn dead_writes(root: &Plan, races: &[Note]) -> Option<Note> {
             long_transfer: f64::INFINITY,
             ..CostModel::default()
         },
+        ..Options::default()
     };
     let racing: HashSet<_> = races.iter().flat_map(|note| &note.nodes).collect();
     let fates = outcome::fates(root, &propose(root, &options).expect(ACYCLIC)).into_iter();

@@ -9,13 +9,13 @@ use std::sync::Arc;
 use fastrand::Rng;
 use graphfuse_plan::check::{Fault, check};
 use graphfuse_plan::graph::{EdgeData, Kind};
-use graphfuse_plan::optimise::{Fate, Optimised, Options, Origin, Reason, propose};
+use graphfuse_plan::optimise::{Fate, Optimised, Options, Origin, Passes, Reason, propose};
 use graphfuse_plan::{NodeId, Plan};
 
 use super::generate::{random_plan, random_update};
 use super::interpret::agree;
 use super::random::random_options;
-use super::{edited, optimised, page, reason};
+use super::{edited, optimised, options, page, reason};
 use crate::graphs::{barrier, bytes, chain, copy, edges, fill, kernel, tile};
 
 /// The passes' result for `seen`, with the real nodes wherever they kept one.
@@ -113,7 +113,7 @@ fn passes_with_a_blind_spot_are_caught() {
         let real = chain(kinds);
         let mut seen = real.clone();
         seen.nodes[1].kind = disguise;
-        assert_refused(&real, deceived(&real, &seen, &Options::default()), fault);
+        assert_refused(&real, deceived(&real, &seen, &options(Passes::ALL)), fault);
     }
 }
 
@@ -127,7 +127,7 @@ fn spreading_kernels_that_conflict_is_caught_to_the_byte() {
     real.nodes[5].kind = kernel(&[bytes(777_777 * 4096 + 6 * 8, 1)], &[]);
     assert_refused(
         &real,
-        deceived(&real, &seen, &Options::default()),
+        deceived(&real, &seen, &options(Passes::ALL)),
         Fault::Race,
     );
 }
@@ -176,7 +176,7 @@ fn an_objection_names_its_place() {
     ]);
     let mut seen = real.clone();
     seen.nodes[1].kind.bodies_mut()[0].nodes[1].kind = fill(page(1), 1);
-    let new = deceived(&real, &seen, &Options::default()).confirm(&real);
+    let new = deceived(&real, &seen, &options(Passes::ALL)).confirm(&real);
     let text = new.objection.unwrap().to_string();
     assert!(
         text.contains("wrong batch entry, at node 1, in body 0 of node 1\nhelp:"),
@@ -195,7 +195,7 @@ fn a_plan_too_tangled_to_check_runs_as_given() {
     );
     assert_refused(
         &real,
-        propose(&real, &Options::default()).unwrap(),
+        propose(&real, &options(Passes::ALL)).unwrap(),
         Fault::TooTangled,
     );
 }

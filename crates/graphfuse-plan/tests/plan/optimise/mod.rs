@@ -4,6 +4,7 @@ mod checker;
 mod cost;
 mod generate;
 mod interpret;
+mod large;
 mod passes;
 mod patches;
 mod random;
@@ -12,7 +13,7 @@ mod staying;
 use std::sync::Arc;
 
 use graphfuse_plan::graph::{Kernel, Kind};
-use graphfuse_plan::optimise::{Fate, Optimised, Options, Reason, optimise};
+use graphfuse_plan::optimise::{Fate, Optimised, Options, Passes, Reason, optimise};
 use graphfuse_plan::{Plan, Region};
 
 use crate::graphs::bytes;
@@ -22,14 +23,22 @@ fn page(number: u64) -> Region {
     bytes(number * 8192, 4096)
 }
 
-fn optimised_with(plan: &Plan, options: impl Into<Options>) -> Optimised {
-    let new = optimise(plan, &options.into()).unwrap();
+/// With all memory as one allocation.
+fn options(passes: Passes) -> Options {
+    Options {
+        allocations: vec![bytes(0, u64::MAX)],
+        ..passes.into()
+    }
+}
+
+fn optimised_with(plan: &Plan, passes: Passes) -> Optimised {
+    let new = optimise(plan, &options(passes)).unwrap();
     assert_eq!(new.objection, None);
     new
 }
 
 fn optimised(plan: &Plan) -> Optimised {
-    optimised_with(plan, Options::default())
+    optimised_with(plan, Passes::ALL)
 }
 
 /// Why the node stays, if it does.

@@ -1,7 +1,7 @@
 //! For each pass, a plan where it fires and a twin where it must not.
 
 use graphfuse_plan::graph::{Condition, Conditional, Edge, EdgeData, Kind, NodePath, Transfer};
-use graphfuse_plan::optimise::{Fate, Origin, Passes, Reason};
+use graphfuse_plan::optimise::{Fate, Options, Origin, Passes, Reason, optimise};
 use graphfuse_plan::{NodeId, Op, Plan, Region, order};
 
 use super::{edited, optimised, optimised_with, page, reason};
@@ -129,6 +129,26 @@ fn neighbours_merge() {
             0
         );
     }
+}
+
+#[test]
+fn neighbours_merge_only_within_a_known_allocation() {
+    let plan = chain([0, 8].map(|at| copy(bytes(at, 8), bytes(64 + at, 8))));
+    let merged = |allocations: &[(u64, u64)]| {
+        let allocations = allocations
+            .iter()
+            .map(|&(start, len)| bytes(start, len))
+            .collect();
+        let options = Options {
+            allocations,
+            ..Options::default()
+        };
+        optimise(&plan, &options).unwrap().map.counts().merged
+    };
+    assert_eq!(merged(&[(0, 16), (64, 16)]), 2);
+    assert_eq!(merged(&[(0, 8), (8, 8), (64, 16)]), 0);
+    assert_eq!(merged(&[(0, 16), (64, 8), (72, 8)]), 0);
+    assert_eq!(merged(&[]), 0);
 }
 
 #[test]

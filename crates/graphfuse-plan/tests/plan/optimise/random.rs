@@ -14,7 +14,7 @@ use crate::graphs::closure;
 
 /// The default, or some passes off, or a model under which tiny plans gain from any rewrite.
 pub fn random_options(rng: &mut Rng) -> Options {
-    let mut options = Options::default();
+    let mut options = super::options(Passes::ALL);
     if rng.bool() {
         let free = 0.0;
         options.cost = CostModel {

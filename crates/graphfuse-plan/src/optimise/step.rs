@@ -1,0 +1,68 @@
+//! The members of a segment, as the passes see them.
+
+use crate::Op;
+use crate::graph::{Access, Kind};
+use crate::order::{Conflicts, Links, Role, Touches};
+
+#[derive(Clone, Copy)]
+pub(super) enum Work {
+    Transfer { op: Op, device: u32 },
+    Whole,
+    Overwritten,
+    Empty,
+}
+
+/// One member of the segment, as the passes have left it.
+pub(super) struct Step<'a> {
+    pub kind: &'a Kind,
+    pub work: Work,
+    /// The fill that this copy has become.
+    pub fill: Option<Op>,
+    /// Whether it may conflict with another.
+    pub contested: bool,
+}
+
+impl Step<'_> {
+    pub fn op(&self) -> Option<Op> {
+        match self.work {
+            Work::Transfer { op, .. } => Some(op),
+            _ => None,
+        }
+    }
+
+    pub fn device(&self) -> Option<u32> {
+        match self.work {
+            Work::Transfer { device, .. } => Some(device),
+            _ => None,
+        }
+    }
+
+    pub fn accesses(&self, out: &mut Vec<Access>) {
+        match self.work {
+            Work::Transfer { op, .. } => {
+                let access = |writes| move |region| Access { region, writes };
+                out.extend(op.src().map(access(false)));
+                out.push(access(true)(op.dst()));
+            }
+            Work::Whole => _ = self.kind.accesses(out),
+            Work::Overwritten | Work::Empty => {}
+        }
+    }
+}
+
+/// For each step, earlier ones that it must wait for.
+pub(super) fn conflicts(steps: &mut [Step<'_>]) -> Links {
+    let mut touches = Touches::default();
+    for step in &*steps {
+        touches.push(|out| step.accesses(out));
+    }
+    let mut conflicts = Conflicts::new(&touches);
+    let mut waits = Links::with_capacity(steps.len());
+    for at in 0..steps.len() {
+        waits.push(conflicts.next(Role::Ordinary).iter().map(|wait| wait.node));
+        for &wait in waits.of(at as u32) {
+            (steps[at].contested, steps[wait as usize].contested) = (true, true);
+        }
+    }
+    waits
+}
