@@ -21,6 +21,7 @@
 //! ```
 
 mod batch;
+mod blocks;
 mod check;
 mod cpu;
 mod cuda;
@@ -35,6 +36,7 @@ mod stream;
 mod table;
 
 pub use batch::Batch;
+pub use blocks::{BlockCopy, BlockIndex};
 pub use bytemuck::Pod;
 pub use device::Device;
 pub use entry::{CopyParams, Entry};

@@ -13,6 +13,7 @@ use crate::{Result, lock};
 pub(super) struct Kernels {
     batch: Mutex<Option<[CUfunction; 4]>>,
     table: Mutex<Option<[CUfunction; 2]>>,
+    blocks: Mutex<Option<[CUfunction; 1]>>,
 }
 
 /// The kernels of `kernels/batch.cu`.
@@ -52,6 +53,11 @@ impl Context {
             PTX.as_bytes(),
             [c"graphfuse_survey", c"graphfuse_sweep"],
         )
+    }
+
+    pub(crate) fn blocks_kernel(&self) -> Result<CUfunction> {
+        const PTX: &str = concat!(include_str!("../../kernels/blocks.ptx"), "\0");
+        Ok(self.load(&self.kernels.blocks, PTX.as_bytes(), [c"graphfuse_blocks"])?[0])
     }
 
     fn load<const N: usize>(

@@ -14,6 +14,7 @@ macro_rules! tests {
 }
 
 mod batches;
+mod blocks;
 mod capture;
 mod lifetimes;
 mod memory;
@@ -25,6 +26,7 @@ mod verdicts;
 
 const MODULES: &[&[Test]] = &[
     batches::TESTS,
+    blocks::TESTS,
     capture::TESTS,
     lifetimes::TESTS,
     memory::TESTS,
