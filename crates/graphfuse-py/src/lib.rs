@@ -8,6 +8,7 @@
 //! thread waits for the GIL while it holds one of the library's locks, or inside a driver callback.
 
 mod batch;
+mod blocks;
 mod descriptors;
 mod device;
 mod dlpack;
@@ -21,6 +22,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         batch::Batch,
+        blocks::BlockCopy,
         device::{Stream, device_of, synchronize},
         dlpack::read_dlpack,
         graphs::{report_file, report_graph},

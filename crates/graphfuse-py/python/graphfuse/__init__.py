@@ -13,6 +13,7 @@ buffer protocol. Work runs where they are: on their GPU, or on the CPU.
 
 from . import _native
 from ._batch import Batch
+from ._blocks import BlockCopy, Skipped
 from ._buffer import StructBuffer
 from ._graphs import Report, inspect, optimize
 from ._native import synchronize
@@ -22,8 +23,10 @@ __version__: str = _native.VERSION
 __all__ = [
     "CUDA_MEMSET_NODE_PARAMS",
     "Batch",
+    "BlockCopy",
     "CopyParams",
     "Report",
+    "Skipped",
     "StructBuffer",
     "inspect",
     "optimize",

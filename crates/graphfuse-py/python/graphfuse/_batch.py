@@ -85,12 +85,12 @@ class Batch:
         The default `stream` is the current one of the arrays' library, PyTorch or CuPy, or else CUDA's default stream.
         """
         if self._native is not None:
-            self._native.run(self._streams.current() if stream is None else self._streams.given(stream))
+            self._native.run(self._streams.choose(stream))
 
     def replay(self, stream: Any = None) -> None:
         """Like `run`, but as a CUDA graph of its own, which the first call instantiates."""
         if self._native is not None:
-            self._native.replay(self._streams.current() if stream is None else self._streams.given(stream))
+            self._native.replay(self._streams.choose(stream))
 
     @property
     def launches(self) -> int:

@@ -23,9 +23,12 @@ class Streams:
         self.device = device
         self.libraries: set[str] = {array.library for array in arrays if array.library}
         self.libraries |= earlier.libraries if earlier else set()
-        self.current = _current(device, self.libraries)
+        self._current = _current(device, self.libraries)
 
-    def given(self, stream: Any) -> Stream:
+    def choose(self, stream: Any) -> Stream | None:
+        """The given stream or else the current one, or `None` on the CPU."""
+        if stream is None:
+            return self._current()
         if self.device is None:
             raise invalid("a stream was given, but the arrays are on the CPU", "leave it out, or move them to a GPU")
         return _wrap(stream, self.device)
