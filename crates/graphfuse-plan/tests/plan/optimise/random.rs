@@ -200,7 +200,7 @@ fn random_plans_keep_their_bytes_4() {
 }
 
 #[test]
-#[ignore = "takes a minute in a release build"]
+#[ignore = "takes two minutes in a release build"]
 fn many_more_random_plans_keep_their_bytes() {
     run(10_000..510_000);
 }
