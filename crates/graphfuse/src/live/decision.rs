@@ -1,7 +1,7 @@
 //! What is to become of a graph: its optimised plan, unless something forbids a rewrite.
 
 use graphfuse_plan::input::Input;
-use graphfuse_plan::optimise::{Optimised, Passes, optimise};
+use graphfuse_plan::optimise::{Optimised, Options, Passes, optimise};
 use graphfuse_plan::order::Cycle;
 use graphfuse_plan::report::{self, Report};
 
@@ -23,28 +23,31 @@ pub(super) struct Decision {
 }
 
 impl Decision {
-    pub fn new(reading: &Reading, passes: Passes, cloned: Option<bool>) -> Result<Self> {
-        let run = |passes: Passes| optimise(&reading.input.plan, &passes.into()).map_err(refuse);
-        let optimised = run(passes)?;
-        let obstacle = match () {
-            () if reading.allocates => Some(Obstacle::Allocates),
-            () if reading.places.aliased => Some(Obstacle::Aliased),
-            () if cloned == Some(false) => Some(Obstacle::NoClone),
-            () => None,
+    /// `lacks_clone` says that a rewrite would have to be made in a clone, and there is none.
+    pub fn new(reading: &Reading, passes: Passes, lacks_clone: bool) -> Result<Self> {
+        let run = |passes| {
+            let options = Options {
+                passes,
+                allocations: reading.places.allocations(),
+                ..Options::default()
+            };
+            optimise(&reading.input.plan, &options).map_err(refuse)
         };
-        // An obstacle to a rewrite that nobody wants is no news.
-        Ok(
-            match obstacle.filter(|_| optimised.changed() || reading.allocates) {
-                None => Self {
-                    optimised,
-                    obstacle: None,
-                },
-                obstacle => Self {
-                    optimised: run(Passes::NONE)?,
-                    obstacle,
-                },
-            },
-        )
+        let mut optimised = run(passes)?;
+        let obstacle = match () {
+            // Its own memory is not mapped yet, so what would fuse is not known.
+            () if reading.allocates => Some(Obstacle::Allocates),
+            () if !optimised.changed() => None,
+            () if reading.places.aliased => Some(Obstacle::Aliased),
+            () => lacks_clone.then_some(Obstacle::NoClone),
+        };
+        if obstacle.is_some() {
+            optimised = run(Passes::NONE)?;
+        }
+        Ok(Self {
+            optimised,
+            obstacle,
+        })
     }
 
     pub fn report(&self, input: Input) -> Report {

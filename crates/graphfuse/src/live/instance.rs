@@ -11,8 +11,11 @@ use super::decision::Decision;
 use super::editor::{DriverEditor, Work};
 use super::read::{Handles, Reading, ask, read};
 use super::rewrite::{Added, Editor, Rewrite};
-use crate::cuda::{Context, Exec, Lowering, Queue, RawGraph};
+use crate::cuda::{Command, Context, Exec, Lowering, Queue, RawGraph};
 use crate::{Report, Result};
+
+const ONE_INSTANCE: &str =
+    "the graph cannot be cloned, and such a graph may have no other instance, such as cudarc's";
 
 /// Nodes are named by their handles in the original. Once a method has answered `false`, the instance
 /// no longer follows the original, and must not be launched.
@@ -67,7 +70,7 @@ impl Instance {
             nodes.extend(theirs.next().map(|twin| (node, (path, twin))));
         });
 
-        let decision = Decision::new(&reading, passes, Some(clone.is_some()))?;
+        let decision = Decision::new(&reading, passes, clone.is_none())?;
         let added = Rewrite::prepare(
             &mut editor,
             handles,
@@ -80,7 +83,8 @@ impl Instance {
             None => Exec {
                 graph: RawGraph::new(context)?,
                 // SAFETY: passed on to the caller.
-                raw: ask(|exec| unsafe { driver.cuGraphInstantiateWithFlags(exec, graph, flags) })?,
+                raw: ask(|exec| unsafe { driver.cuGraphInstantiateWithFlags(exec, graph, flags) })
+                    .map_err(|error| error.at(ONE_INSTANCE))?,
             },
         };
         for node in disabled {
@@ -102,7 +106,7 @@ impl Instance {
         self.decision.report(self.reading.input.clone())
     }
 
-    /// Every node, and what messages call it.
+    /// Every node, and its place in the plan.
     pub fn nodes(&self) -> impl Iterator<Item = (CUgraphNode, &NodePath)> {
         self.nodes.iter().map(|(&node, (path, _))| (node, path))
     }
@@ -123,7 +127,15 @@ impl Instance {
         // SAFETY: passed on to the caller.
         match unsafe { self.reading.transfer(node, kind) } {
             Ok(kind) if !self.reading.places.aliased => {
-                self.patch(node, |node| node.kind = kind, set)
+                let old = self.reading.input.plan.get(&self.nodes[&node].0);
+                let plain = |kind: &Kind| Command::plain(kind.ops().first()?);
+                let commands = plain(&kind).zip(old.and_then(|old| plain(&old.kind)));
+                let replaceable = commands.is_some_and(|(new, old)| new.can_replace(&old));
+                self.patch(
+                    node,
+                    |node| node.kind = kind,
+                    |twin| replaceable && set(twin),
+                )
             }
             _ => false,
         }

@@ -71,7 +71,7 @@ impl CapturedGraph {
     pub fn inspect(&self) -> Result<Report> {
         // SAFETY: `from_raw` was promised a live graph.
         let reading = unsafe { read(self.raw) }?;
-        Ok(Decision::new(&reading, Passes::ALL, None)?.report(reading.input))
+        Ok(Decision::new(&reading, Passes::ALL, false)?.report(reading.input))
     }
 
     /// Rewrites the graph in place, so that instances made from now on are faster and leave the same
@@ -88,7 +88,7 @@ impl CapturedGraph {
         // SAFETY: `from_raw` was promised a live graph, and these are its bodies and nodes.
         let (reading, mut editor) =
             unsafe { (read(self.raw)?, DriverEditor::new(Lowering::Fastest)?) };
-        let decision = Decision::new(&reading, Passes::ALL, None)?;
+        let decision = Decision::new(&reading, Passes::ALL, false)?;
         let (handles, plan) = (&reading.handles, &reading.input.plan);
         let rewrite = Rewrite::prepare(&mut editor, handles, plan, &decision.optimised)?;
         // A child holds its own tables, since it can be cloned without its parent.

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::ffi::c_void;
 use std::ops::Range;
 
+use graphfuse_plan::Region;
 use graphfuse_plan::graph::Place;
 use graphfuse_sys::*;
 
@@ -99,6 +100,12 @@ impl Places {
     /// Drops what freeing and allocating since the last question may have made untrue.
     pub fn refresh(&mut self) {
         self.known.clear();
+    }
+
+    /// The runs of bytes seen so far, in order. Each lies within one allocation.
+    pub fn allocations(&self) -> Vec<Region> {
+        let run = |(&start, &(end, _))| Region::linear(start, end - start);
+        self.known.iter().filter_map(run).collect()
     }
 
     /// `Device` only where graphfuse's kernels can do the driver's work on all of `bytes`.

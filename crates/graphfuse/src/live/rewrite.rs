@@ -3,6 +3,9 @@
 //! Kept nodes keep their handles, and with them all that a plan does not hold. Everything that is
 //! likely to fail, such as allocating tables, happens before the first change.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::HashSet;
 
 use graphfuse_plan::graph::{Kind, NodePath};

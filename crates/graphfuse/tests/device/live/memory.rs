@@ -1,0 +1,195 @@
+//! Which memory may be fused, and how long the tables live.
+
+use graphfuse::{Access, Device};
+use graphfuse_sys::*;
+
+use super::{Raw, add_child, ask, context, counted, module, nodes, typed, with_kernel};
+use crate::model::{Work, copy, fill};
+use crate::raw::{cuda, handle};
+use crate::{Outcome, cases};
+
+tests! {
+    Gpu: [
+        tables_live_as_long_as_any_clone_or_instance,
+        rounds_of_optimising_leak_no_tables,
+        pool_memory_is_fused,
+        constants_are_written_by_the_driver,
+        mapped_memory_is_fused_unless_it_is_mapped_twice,
+    ],
+}
+
+fn tables_live_as_long_as_any_clone_or_instance(device: &Device) -> Outcome {
+    let (bytes, mut child) = (device.alloc::<u8>(200)?, Raw::new());
+    child.count_up(bytes.address(), 200);
+    let (mut parent, mut params) = (Raw::new(), typed(CU_GRAPH_NODE_TYPE_GRAPH));
+    params.params.graph.graph = child.graph;
+    let node = parent.then(params);
+    assert_eq!(
+        (
+            child.optimise()?.nodes_after(),
+            parent.optimise()?.nodes_after()
+        ),
+        (1, 2)
+    );
+    // SAFETY: the graphs are live.
+    let graph = unsafe {
+        let body = ask(|it| cuda().cuGraphChildGraphNodeGetGraph(node, it));
+        ask(|it| cuda().cuGraphClone(it, body))
+    };
+    let (clone, from_child) = (Raw { graph, last: None }, child.plain());
+    drop((child, parent));
+
+    // These would take the place of any table that was freed.
+    let mut others = Vec::new();
+    for _ in 0..20 {
+        std::thread::sleep(std::time::Duration::from_millis(2));
+        device.synchronize()?;
+        others.push(device.batch((0..200).map(|i| fill(bytes.address() + i, 0, 1, 1)))?);
+    }
+    for exec in [from_child, clone.plain()] {
+        bytes.upload(&[0; 200])?;
+        exec.run(device);
+        assert_eq!(bytes.download()?, counted(200));
+    }
+    Ok(())
+}
+
+fn rounds_of_optimising_leak_no_tables(device: &Device) -> Outcome {
+    let (bytes, mut original) = (device.alloc::<u8>(1024)?, Raw::new());
+    original.count_up(bytes.address(), 1024);
+    add_child(original.graph, &[]);
+    let free_after = |rounds: std::ops::Range<u64>| -> graphfuse::Result<u64> {
+        for _ in rounds {
+            // SAFETY: the graph is live.
+            let graph = ask(|it| unsafe { cuda().cuGraphClone(it, original.graph) });
+            let raw = Raw { graph, last: None };
+            raw.borrowed().optimise()?;
+            raw.plain().run(device);
+            device.synchronize()?;
+        }
+        Ok(device.memory()?.unwrap().0)
+    };
+    // Each table has 32 KiB, so keeping them all would take 9 MiB.
+    let (before, after) = (free_after(0..5)?, free_after(cases(300))?);
+    assert!(after + (2 << 20) >= before, "{before} became {after}");
+    Ok(())
+}
+
+fn pool_memory_is_fused(device: &Device) -> Outcome {
+    let (stream, mut raw) = (device.stream()?, Raw::new());
+    // SAFETY: the stream is live.
+    let address = ask(|it| unsafe { cuda().cuMemAllocAsync(it, 20, handle(&stream)) });
+    stream.synchronize()?;
+    raw.count_up(address, 20);
+    assert_eq!(raw.optimise()?.nodes_after(), 1);
+    raw.plain().run(device);
+    // SAFETY: the memory is freed after its last use.
+    unsafe {
+        assert_eq!(
+            device
+                .wrap::<u8>(address, 20, Access::Read, ())?
+                .download()?,
+            counted(20)
+        );
+        Ok(cuda().cuMemFreeAsync(address, handle(&stream))?)
+    }
+}
+
+fn constants_are_written_by_the_driver(device: &Device) -> Outcome {
+    let (values, out) = (device.upload(&[11u32, 22, 33])?, device.alloc::<u32>(3)?);
+    // SAFETY: the module is live, and has this variable.
+    let setting =
+        ask(|it| unsafe { cuda().cuModuleGetGlobal(it, &mut 0, module(), c"setting".as_ptr()) });
+    let mut raw = Raw::new();
+    for offset in [0, 4, 8] {
+        for word in 0..8 {
+            raw.work(Work::Copy(copy(
+                setting + 4 * word,
+                values.address() + offset,
+                4,
+            )));
+        }
+        with_kernel(c"report", [out.address() + offset, 0, 0], |it| raw.then(it));
+    }
+    let (before, report) = (nodes(raw.graph), raw.optimise()?);
+    raw.plain().run(device);
+    assert_eq!(out.download()?, [11, 22, 33]);
+    assert_eq!(nodes(raw.graph), before, "{report}");
+    Ok(())
+}
+
+/// Maps a 2 MiB block for each number, in a row. Equal numbers share a block. It is never freed.
+fn map_blocks(numbers: &[usize]) -> u64 {
+    const BLOCK: usize = 2 << 20;
+    let location = CUmemLocation {
+        type_: CU_MEM_LOCATION_TYPE_DEVICE,
+        id: 0,
+    };
+    let access = CUmemAccessDesc {
+        location,
+        flags: CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+    };
+    // A `CUmemAllocationProp`: pinned, with no handle type, on device 0.
+    let properties: [u64; 4] = [1, 1, 0, 0];
+    let (mut base, mut blocks, bytes) = (0, [0; 2], BLOCK * numbers.len());
+    context();
+    // SAFETY: these are the signatures of the driver's functions, which graphfuse has no use for.
+    unsafe {
+        let name = if cfg!(windows) {
+            "nvcuda.dll"
+        } else {
+            "libcuda.so.1"
+        };
+        let library = libloading::Library::new(name).unwrap();
+        type Create = unsafe extern "system" fn(&mut u64, usize, &[u64; 4], u64) -> u32;
+        type Reserve = unsafe extern "system" fn(&mut u64, usize, usize, u64, u64) -> u32;
+        type Map = unsafe extern "system" fn(u64, usize, usize, u64, u64) -> u32;
+        type Allow = unsafe extern "system" fn(u64, usize, &CUmemAccessDesc, usize) -> u32;
+        for block in &mut blocks {
+            assert_eq!(
+                library.get::<Create>(b"cuMemCreate").unwrap()(block, BLOCK, &properties, 0),
+                0
+            );
+        }
+        assert_eq!(
+            library.get::<Reserve>(b"cuMemAddressReserve").unwrap()(&mut base, bytes, 0, 0, 0),
+            0
+        );
+        for (address, &number) in (base..).step_by(BLOCK).zip(numbers) {
+            assert_eq!(
+                library.get::<Map>(b"cuMemMap").unwrap()(address, BLOCK, 0, blocks[number], 0),
+                0
+            );
+        }
+        assert_eq!(
+            library.get::<Allow>(b"cuMemSetAccess").unwrap()(base, bytes, &access, 1),
+            0
+        );
+    }
+    base
+}
+
+fn mapped_memory_is_fused_unless_it_is_mapped_twice(device: &Device) -> Outcome {
+    let out = device.alloc::<u8>(20)?;
+    for (numbers, expected) in [([0, 1], vec![7; 20]), ([0, 0], counted(20))] {
+        let (base, mut raw) = (map_blocks(&numbers), Raw::new());
+        raw.work(Work::Fill(fill(base, 7, 1, 4 << 20)));
+        raw.count_up(base, 20);
+        raw.work(Work::Copy(copy(out.address(), base + (2 << 20), 20)));
+        let report = raw.optimise()?;
+        raw.plain().run(device);
+        assert_eq!(out.download()?, expected, "{report}");
+        let aliased = numbers == [0, 0];
+        assert_eq!(
+            report.to_string().contains("two mappings"),
+            aliased,
+            "{report}"
+        );
+        assert_eq!(
+            report.nodes_after(),
+            if aliased { 22 } else { 1 },
+            "{report}"
+        );
+    }
+    Ok(())
+}
