@@ -25,6 +25,8 @@ mod blocks;
 mod check;
 mod cpu;
 mod cuda;
+#[cfg(feature = "cudarc")]
+pub mod cudarc;
 mod device;
 mod entry;
 mod error;

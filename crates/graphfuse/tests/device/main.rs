@@ -16,7 +16,10 @@ macro_rules! tests {
 mod batches;
 mod blocks;
 mod capture;
+#[cfg(feature = "cudarc")]
+mod cudarc;
 mod lifetimes;
+mod live;
 mod memory;
 mod model;
 mod raw;
@@ -28,7 +31,13 @@ const MODULES: &[&[Test]] = &[
     batches::TESTS,
     blocks::TESTS,
     capture::TESTS,
+    #[cfg(feature = "cudarc")]
+    cudarc::TESTS,
     lifetimes::TESTS,
+    live::kinds::TESTS,
+    live::memory::TESTS,
+    live::random::TESTS,
+    live::updates::TESTS,
     memory::TESTS,
     refusals::TESTS,
     tables::TESTS,
