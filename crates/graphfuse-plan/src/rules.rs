@@ -103,7 +103,7 @@ impl Fill {
     /// Checks all but the bounds, and gives every rule that is broken.
     ///
     /// `dst_field` is what the input calls the destination's address.
-    #[inline]
+    #[inline(always)]
     pub fn check(&self, dst_field: &'static str) -> Result<Op, Vec<Violation>> {
         let op = || {
             let size = matches!(self.element_size, 1 | 2 | 4).then_some(self.element_size)?;
@@ -128,7 +128,7 @@ impl Fill {
     }
 
     #[cold]
-    fn explain(&self, dst_field: &'static str) -> Vec<Violation> {
+    fn explain(self, dst_field: &'static str) -> Vec<Violation> {
         let Self {
             dst,
             pitch,
@@ -136,7 +136,7 @@ impl Fill {
             element_size: size,
             width,
             height,
-        } = *self;
+        } = self;
         let mut broken = empty(width, height);
         if !matches!(size, 1 | 2 | 4) {
             let help = match size {
@@ -216,7 +216,7 @@ impl Copy {
     /// Checks all but the bounds and the overlap, and gives every rule that is broken.
     ///
     /// `fields` are what the input calls the destination's and the source's address.
-    #[inline]
+    #[inline(always)]
     pub fn check(&self, fields: [&'static str; 2]) -> Result<Op, Vec<Violation>> {
         let side = |start, pitch| Region::new(start, self.width, self.height, pitch);
         let op = || {
@@ -234,8 +234,8 @@ impl Copy {
     }
 
     #[cold]
-    fn explain(&self, [dst_field, src_field]: [&'static str; 2]) -> Vec<Violation> {
-        let Self { width, height, .. } = *self;
+    fn explain(self, [dst_field, src_field]: [&'static str; 2]) -> Vec<Violation> {
+        let Self { width, height, .. } = self;
         let mut broken = empty(width, height);
         for (field, start, pitch_field, pitch) in [
             (dst_field, self.dst, "dst_pitch", self.dst_pitch),
@@ -321,7 +321,7 @@ pub fn check_bounds(
 }
 
 /// Checks that a copy does not write a byte that it reads.
-#[inline]
+#[inline(always)]
 pub fn check_apart(op: &Op) -> Result<(), Violation> {
     match op.src() {
         Some(src) if src.overlaps(&op.dst()) => Err(Violation::new(

@@ -89,33 +89,87 @@ impl Waves {
 
 /// Indexes the sides whose spans meet another's, where one is written. Most batches have none.
 fn contested(ops: &[Op]) -> Option<Tree<'_>> {
-    let (low, high) = ops.iter().fold((u64::MAX, 0), |(low, high), op| {
-        (low.min(op.dst().start()), high.max(op.dst().end()))
-    });
-    let mut sides = Vec::with_capacity(ops.len());
-    for (index, op) in (0..).zip(ops) {
-        sides.push((op.dst().start(), Side(2 * index)));
-        if let Some(src) = op.src().filter(|src| src.start() < high && low < src.end()) {
-            sides.push((src.start(), Side(2 * index + 1)));
+    let (mut low, mut high, mut ascending) = (u64::MAX, 0, true);
+    let (mut low_read, mut high_read) = (u64::MAX, 0);
+    for op in ops {
+        ascending &= high <= op.dst().start();
+        (low, high) = (low.min(op.dst().start()), high.max(op.dst().end()));
+        if let Some(src) = op.src() {
+            (low_read, high_read) = (low_read.min(src.start()), high_read.max(src.end()));
         }
     }
-    sides.sort_unstable_by_key(|&(start, _)| start);
+    if ascending && (high <= low_read || high_read <= low) {
+        return None;
+    }
+    let mut sides = Vec::with_capacity(ops.len());
+    for (index, op) in (0..).zip(ops) {
+        sides.push(Span::new(op.dst(), Side(2 * index)));
+        if let Some(src) = op.src().filter(|src| src.start() < high && low < src.end()) {
+            sides.push(Span::new(src, Side(2 * index + 1)));
+        }
+    }
+    sort(&mut sides);
 
     let mut tree = Tree::new(ops);
     let mut rest = &sides[..];
-    while let [(_, first), ..] = rest {
-        let mut end = first.region(ops).end();
+    while let [first, ..] = rest {
+        let mut end = first.end(ops);
         let mut len = 1;
-        while let Some((_, side)) = rest.get(len).filter(|&&(start, _)| start < end) {
-            end = end.max(side.region(ops).end());
+        while let Some(span) = rest.get(len).filter(|span| span.start < end) {
+            end = end.max(span.end(ops));
             len += 1;
         }
         let cluster;
         (cluster, rest) = rest.split_at(len);
-        if len > 1 && cluster.iter().any(|(_, side)| side.writes()) {
-            tree.add_cluster(cluster.iter().map(|&(_, side)| side));
+        if len > 1 && cluster.iter().any(|span| span.side.writes()) {
+            tree.add_cluster(cluster.iter().map(|span| span.side));
         }
     }
     drop(sides);
     tree.finish()
+}
+
+/// Where a side starts and ends, so that walking the sorted sides need not visit the ops.
+#[derive(Clone, Copy)]
+struct Span {
+    start: u64,
+    /// The most that fits stands for any more.
+    len: u32,
+    side: Side,
+}
+
+impl Span {
+    #[inline]
+    fn new(region: Region, side: Side) -> Self {
+        let len = u32::try_from(region.end() - region.start()).unwrap_or(u32::MAX);
+        Self {
+            start: region.start(),
+            len,
+            side,
+        }
+    }
+
+    #[inline]
+    fn end(&self, ops: &[Op]) -> u64 {
+        match self.len {
+            u32::MAX => self.side.region(ops).end(),
+            len => self.start + u64::from(len),
+        }
+    }
+}
+
+/// Sorting is most of what a large batch costs, and a radix sort halves it.
+fn sort(spans: &mut [Span]) {
+    if spans.len() < 2000 || spans.is_sorted_by_key(|span| span.start) {
+        return spans.sort_unstable_by_key(|span| span.start);
+    }
+    // The sort skips the bytes that all keys share, so the bits that all share go first.
+    let varying = spans
+        .iter()
+        .fold(0, |bits, span| bits | (span.start ^ spans[0].start));
+    let shift = varying.trailing_zeros();
+    match u32::try_from(varying >> shift) {
+        Ok(_) => radsort::sort_by_key(spans, |span| (span.start >> shift) as u32),
+        Err(_) => radsort::sort_by_key(spans, |span| span.start >> shift),
+    }
 }
