@@ -11,7 +11,7 @@ from pathlib import Path
 
 KERNELS = Path(__file__).resolve().parent.parent / "crates/graphfuse/kernels"
 LIBRARIES = Path(sysconfig.get_paths()["purelib"]) / "nvidia/cuda_nvrtc/lib"
-OPTIONS = ["--gpu-architecture=compute_60", "--std=c++17", f"--include-path={KERNELS}"]
+OPTIONS = ["--gpu-architecture=compute_60", "--std=c++17", "-default-device", f"--include-path={KERNELS}"]
 
 
 def output(nvrtc: ctypes.CDLL, program: ctypes.c_void_p, what: str) -> str:

@@ -23,14 +23,35 @@ pub struct Input {
     pub opaque_from_host: Vec<NodePath>,
 }
 
-/// Reads a plan file or a dump, told apart by how the text starts. The error leaves out the path.
-pub fn read(path: &Path) -> Result<Input, Refusal> {
-    let refuse = |error: &dyn std::fmt::Display| Refusal(vec![error.to_string()]);
-    let text = crate::text::read(path).map_err(|error| refuse(&error))?;
-    match Dump::is_meant(&text) {
-        true => Ok(Dump::parse(&text).map_err(|error| refuse(&error))?.into()),
-        false => Ok(PlanFile::parse(&text, path.parent().unwrap_or(Path::new("")))?.into()),
+/// Either kind of file.
+#[derive(Debug)]
+pub enum Source {
+    /// A plan file.
+    Plan(PlanFile),
+    /// A dump of the driver's.
+    Dump(Dump),
+}
+
+impl Source {
+    /// The two are told apart by how the text starts. The error leaves out the path.
+    pub fn read(path: &Path) -> Result<Self, Refusal> {
+        let refuse = |error: &dyn std::fmt::Display| Refusal(vec![error.to_string()]);
+        let text = crate::text::read(path).map_err(|error| refuse(&error))?;
+        match Dump::is_meant(&text) {
+            true => Dump::parse(&text)
+                .map(Self::Dump)
+                .map_err(|error| refuse(&error)),
+            false => PlanFile::parse(&text, path.parent().unwrap_or(Path::new(""))).map(Self::Plan),
+        }
     }
+}
+
+/// Reads a plan file or a dump as a graph.
+pub fn read(path: &Path) -> Result<Input, Refusal> {
+    Source::read(path).map(|source| match source {
+        Source::Plan(plan) => plan.into(),
+        Source::Dump(dump) => dump.into(),
+    })
 }
 
 impl From<Plan> for Input {

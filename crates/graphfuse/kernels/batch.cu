@@ -1,23 +1,25 @@
-// Running a table of pieces that the host prepared.
+// Running a table of pieces that the host prepared. src/cuda/wave.rs mirrors the structs.
 
+// Small blocks that each move 4 KiB keep the memory's accesses closest to address order.
+#define BLOCK_SHIFT 7
+#define UNROLL 2
 #include "piece.cuh"
 
 #define CLASSES 14
-#ifndef INLINE_PIECES
-#define INLINE_PIECES 16
-#endif
+#define INLINE_PIECES 120  // What fits in the 4 KiB that every GPU allows for arguments.
 
-// Independent pieces, sorted into classes by the threads that each needs: from 2 to a million.
+// Pieces that each get the same number of threads: part of a block, or a power of two of blocks.
 // A thread finds its piece by shifting its index, so one load separates it from its data.
-struct Wave {
-    u32 first_block[CLASSES + 1];
-    u32 first_piece[CLASSES + 1];
+struct __align__(16) Run {
+    u32 first_block, first_piece, end_piece;
+    u32 style;  // The logarithm of a piece's threads, and these flags:
 };
+#define ONE_SLOT 256  // Each thread takes one slot, so that little work still spreads over the GPU.
+#define STREAMING 512
 
-struct Step {
-    Wave wave;
-    u32 first_ticket;
-    u32 serial;  // One block runs the wave's pieces one after another.
+// Independent pieces. The run of the largest, which has the most blocks, is first here and last in the grid.
+struct Wave {
+    Run runs[CLASSES];
 };
 
 INLINE Piece load_piece(const Piece *pieces, u32 index) {
@@ -26,22 +28,23 @@ INLINE Piece load_piece(const Piece *pieces, u32 index) {
     return {a.x | (u64)a.y << 32, a.z | (u64)a.w << 32, b.x, b.y, b.z, b.w};
 }
 
-template <class Fetch> INLINE void run_wave(const Wave &wave, u32 block, Fetch fetch) {
-    u32 c = 0, first_block = 0, first_piece = wave.first_piece[0], end_piece = wave.first_piece[1];
-#pragma unroll
-    for (u32 i = 1; i < CLASSES; i++) {
-        if (block >= wave.first_block[i])
-            c = i, first_block = wave.first_block[i], first_piece = wave.first_piece[i], end_piece = wave.first_piece[i + 1];
-    }
-    block -= first_block;
-    u32 lanes_shift = min(c + 1, BLOCK_SHIFT), blocks_shift = 2 * (c + 1 - lanes_shift), lanes = 1u << lanes_shift;
-    u32 index = first_piece + (block >> blocks_shift << (BLOCK_SHIFT - lanes_shift)) + (threadIdx.x >> lanes_shift);
-    if (index >= end_piece) return;
-    u32 tile = block & ((1u << blocks_shift) - 1);
-    move(fetch(index), tile * BLOCK * UNROLL + (threadIdx.x & (lanes - 1)), lanes);
+template <Shapes SHAPES, class Fetch> INLINE void run_wave(const Wave &wave, u32 block, Fetch fetch) {
+    Run run = wave.runs[0];
+#pragma unroll 1
+    for (u32 i = 1; block < run.first_block; i++) run = wave.runs[i];
+    block -= run.first_block;
+    u32 threads_shift = run.style & 255, lanes_shift = min(threads_shift, BLOCK_SHIFT);
+    u32 blocks_shift = threads_shift - lanes_shift, lanes = 1u << lanes_shift;
+    u32 index = run.first_piece + (block >> blocks_shift << (BLOCK_SHIFT - lanes_shift)) + (threadIdx.x >> lanes_shift);
+    if (index >= run.end_piece) return;
+    u32 tile = (block & ((1u << blocks_shift) - 1)) * BLOCK, stride = 1u << threads_shift;
+    if (!(run.style & ONE_SLOT)) tile *= UNROLL, stride = lanes;
+    move<SHAPES>(fetch(index), tile + (threadIdx.x & (lanes - 1)), stride, run.style & STREAMING);
 }
 
-INLINE void run_serial(const Piece *pieces, u32 first, u32 end) {
+// One block runs the first run's pieces one after another.
+INLINE void run_serial(const Piece *pieces, const Wave &wave) {
+    u32 first = wave.runs[0].first_piece, end = wave.runs[0].end_piece;
     Piece next = load_piece(pieces, first);
     for (u32 index = first; index < end; index++) {
         Piece p = next;
@@ -53,27 +56,36 @@ INLINE void run_serial(const Piece *pieces, u32 first, u32 end) {
 
 struct TableArgs {
     const Piece *pieces;
+    u64 unused;
     Wave wave;
 };
-
-KERNEL __launch_bounds__(BLOCK, MINB) graphfuse_wave(const TableArgs args) {
-    run_wave(args.wave, blockIdx.x, [&](u32 index) { return load_piece(args.pieces, index); });
-}
-
-KERNEL __launch_bounds__(BLOCK) graphfuse_serial(const TableArgs args) {
-    run_serial(args.pieces, args.wave.first_piece[0], args.wave.first_piece[CLASSES]);
-}
 
 // A few pieces travel with the launch, which saves an upload and a load.
 struct InlineArgs {
-    Piece pieces[INLINE_PIECES];
     Wave wave;
-    u64 unused;
+    Piece pieces[INLINE_PIECES];
 };
 
-KERNEL __launch_bounds__(BLOCK, MINB) graphfuse_inline(const InlineArgs args) {
-    run_wave(args.wave, blockIdx.x, [&](u32 index) { return args.pieces[index]; });
-}
+// A short launch spends much of its time fetching instructions, so each set of shapes has its own kernels.
+#define WAVE_KERNELS(name, SHAPES, RESIDENT)                                                        \
+    KERNEL __launch_bounds__(BLOCK, RESIDENT) graphfuse_##name(const TableArgs args) {              \
+        run_wave<SHAPES>(args.wave, blockIdx.x, [&](u32 i) { return load_piece(args.pieces, i); }); \
+    }                                                                                               \
+    KERNEL __launch_bounds__(BLOCK, RESIDENT) graphfuse_few_##name(const InlineArgs args) {         \
+        run_wave<SHAPES>(args.wave, blockIdx.x, [&](u32 i) { return args.pieces[i]; });             \
+    }
+
+WAVE_KERNELS(lines, LINES, 16)
+WAVE_KERNELS(tiles, TILES, 10)
+WAVE_KERNELS(ragged, RAGGED, 10)
+
+KERNEL __launch_bounds__(BLOCK) graphfuse_serial(const TableArgs args) { run_serial(args.pieces, args.wave); }
+
+struct Step {
+    Wave wave;
+    u32 first_ticket, serial;
+    u64 unused;
+};
 
 struct StepsArgs {
     const Piece *pieces;
@@ -84,7 +96,7 @@ struct StepsArgs {
 
 // Any number of dependent steps in one launch. A block takes a ticket once it runs and waits only
 // for lower tickets, so it never waits for a block that has no room to start.
-KERNEL __launch_bounds__(BLOCK, 4) graphfuse_steps(const StepsArgs args) {
+KERNEL __launch_bounds__(BLOCK, 1024 / BLOCK) graphfuse_steps(const StepsArgs args) {
     __shared__ u32 shared_ticket, shared_step;
     if (threadIdx.x == 0) {
         u32 ticket = atomicAdd(&args.progress[0], 1), low = 0;
@@ -99,8 +111,8 @@ KERNEL __launch_bounds__(BLOCK, 4) graphfuse_steps(const StepsArgs args) {
     }
     __syncthreads();
     const Step &step = args.steps[shared_step];
-    if (step.serial) run_serial(args.pieces, step.wave.first_piece[0], step.wave.first_piece[CLASSES]);
-    else run_wave(step.wave, shared_ticket - step.first_ticket, [&](u32 index) { return load_piece(args.pieces, index); });
+    if (step.serial) run_serial(args.pieces, step.wave);
+    else run_wave<RAGGED>(step.wave, shared_ticket - step.first_ticket, [&](u32 i) { return load_piece(args.pieces, i); });
     __syncthreads();
     if (threadIdx.x == 0) {
         __threadfence();

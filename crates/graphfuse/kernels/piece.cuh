@@ -1,27 +1,12 @@
 // Moving the bytes of one piece: a fill or copy small enough for 32-bit sizes.
 //
 // The unit of work is a slot, 16 aligned bytes of the destination. A thread handles UNROLL slots.
-// src/cuda/pieces.rs cuts entries into pieces, and mirrors these constants and structs.
+// src/cuda/pieces.rs cuts entries into pieces. Whoever includes this defines BLOCK_SHIFT and UNROLL.
 
 typedef unsigned char u8;
 typedef unsigned int u32;
 typedef unsigned long long u64;
 
-#ifndef BLOCK_SHIFT
-#define BLOCK_SHIFT 8
-#endif
-#ifndef UNROLL
-#define UNROLL 4
-#endif
-#ifndef MINB
-#define MINB 5
-#endif
-#ifndef LD
-#define LD ""
-#endif
-#ifndef ST
-#define ST ""
-#endif
 #define BLOCK (1u << BLOCK_SHIFT)
 #define INLINE static __device__ __forceinline__
 #define KERNEL extern "C" __global__ void
@@ -37,7 +22,7 @@ struct __align__(16) Piece {
 // Addresses arrive as integers, so the compiler cannot tell that they are global.
 INLINE uint4 load16(u64 at) {
     uint4 v;
-    asm volatile("ld.global" LD ".v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(at) : "memory");
+    asm volatile("ld.global.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(at) : "memory");
     return v;
 }
 INLINE u32 load1(u64 at) {
@@ -46,8 +31,14 @@ INLINE u32 load1(u64 at) {
     return v;
 }
 INLINE void store16(u64 at, uint4 v) {
-    asm volatile("st.global" ST ".v4.u32 [%4], {%0,%1,%2,%3};" ::"r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "l"(at) : "memory");
+    asm volatile("st.global.v4.u32 [%4], {%0,%1,%2,%3};" ::"r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "l"(at) : "memory");
 }
+INLINE void stream16(u64 at, uint4 v) {
+    asm volatile("st.global.cs.v4.u32 [%4], {%0,%1,%2,%3};" ::"r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "l"(at) : "memory");
+}
+// Memory is written in 32-byte sectors. For part of one, the card reads the rest back as it evicts
+// it, which is twice as slow as asking for it now.
+INLINE void prefetch_sector(u64 at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 INLINE void store4(u64 at, u32 v) { asm volatile("st.global.u32 [%1], %0;" ::"r"(v), "l"(at) : "memory"); }
 INLINE void store1(u64 at, u32 v) { asm volatile("st.global.u8 [%1], %0;" ::"r"(v), "l"(at) : "memory"); }
 
@@ -61,21 +52,44 @@ template <class Size> INLINE Size slots_per_row(u64 dst, Size row, u32 pitch) {
     return (((u32)dst & (grain - 1)) + 16 - grain + row + 15) / 16;
 }
 
-// Every address, row and pitch is a multiple of 16.
-template <bool ONE_ROW> INLINE void move_aligned(const Piece &p, u32 first, u32 stride) {
-    u32 per_row = p.row / 16, slots = ONE_ROW ? per_row : per_row * p.rows;
-    uint4 data[UNROLL];
-    u32 rows[UNROLL];
-#pragma unroll
-    for (u32 u = 0; u < UNROLL; u++) {
-        u32 slot = first + u * stride, r = rows[u] = ONE_ROW ? 0 : slot / per_row;
-        data[u] = pattern(p);
-        if (p.src_pitch && slot < slots) data[u] = load16(p.src + (u64)r * p.src_pitch + (slot - r * per_row) * 16);
+// The row and column of a thread's slots in turn. Two divisions serve them all.
+template <bool ONE_ROW> struct Walk {
+    u32 per_row, r, c, r_step, c_step;
+
+    __device__ Walk(u32 per_row, u32 first, u32 stride) : per_row(per_row) {
+        r = ONE_ROW ? 0 : first / per_row, c = first - r * per_row;
+        r_step = ONE_ROW ? 0 : stride / per_row, c_step = stride - r_step * per_row;
     }
+    __device__ void next() {
+        r += r_step, c += c_step;
+        if (!ONE_ROW && c >= per_row) r++, c -= per_row;
+    }
+    __device__ bool within(u32 rows) const { return ONE_ROW ? c < per_row : r < rows; }
+    __device__ u64 at(u64 start, u32 pitch) const { return start + (u64)r * pitch + c * 16; }
+};
+
+// Every address, row and pitch is a multiple of 16.
+template <bool ONE_ROW> INLINE void move_aligned(const Piece &p, u32 first, u32 stride, bool streaming) {
+    const Walk<ONE_ROW> start(p.row / 16, first, stride);
+    auto each_slot = [&](auto visit) {
+        Walk<ONE_ROW> walk = start;
 #pragma unroll
-    for (u32 u = 0; u < UNROLL; u++) {
-        u32 slot = first + u * stride, r = rows[u];
-        if (slot < slots) store16(p.dst + (u64)r * p.dst_pitch + (slot - r * per_row) * 16, data[u]);
+        for (u32 u = 0; u < UNROLL; u++, walk.next())
+            if (walk.within(p.rows)) visit(u, walk, walk.at(p.dst, p.dst_pitch));
+    };
+    if (__builtin_expect(((u32)p.dst | p.row | p.dst_pitch) & 16, 0)) {
+        each_slot([&](u32, auto walk, u64 to) {
+            if (walk.c == (to & 16 ? 0 : walk.per_row - 1)) prefetch_sector(to);
+        });
+    }
+    if (p.src_pitch) {
+        uint4 data[UNROLL];
+        each_slot([&](u32 u, auto walk, u64) { data[u] = load16(walk.at(p.src, p.src_pitch)); });
+        each_slot([&](u32 u, auto, u64 to) { store16(to, data[u]); });
+    } else if (ONE_ROW && streaming) {
+        each_slot([&](u32, auto, u64 to) { stream16(to, pattern(p)); });
+    } else {
+        each_slot([&](u32, auto, u64 to) { store16(to, pattern(p)); });
     }
 }
 
@@ -114,23 +128,24 @@ INLINE void store_masked(u64 to, uint4 data, u32 mask) {
 // Any alignment. A slot's source is two aligned loads and a shift, except at the two ends of the
 // piece, where those would read bytes that may not exist.
 INLINE void move_ragged(const Piece &p, u32 first, u32 stride) {
-    u32 per_row = slots_per_row(p.dst, p.row, p.dst_pitch), slots = per_row * p.rows;
+    Walk<false> walk(slots_per_row(p.dst, p.row, p.dst_pitch), first, stride);
     u64 src_end = p.src + (u64)(p.rows - 1) * p.src_pitch + p.row;
 #pragma unroll 1
-    for (u32 pair = 0; pair < UNROLL; pair += 2) {
+    for (u32 pair = 0; pair < UNROLL && walk.within(p.rows); pair += 2) {
         u64 to[2], from[2];
         u32 mask[2];
         bool wide[2];
         uint4 low[2], high[2];
 #pragma unroll
-        for (u32 u = 0; u < 2; u++) {
-            u32 slot = first + (pair + u) * stride, r = slot / per_row;
-            u64 row_start = p.dst + (u64)r * p.dst_pitch;
-            int offset = (int)((slot - r * per_row) * 16 - ((u32)row_start & 15));
+        for (u32 u = 0; u < 2; u++, walk.next()) {
+            u64 row_start = p.dst + (u64)walk.r * p.dst_pitch;
+            int offset = (int)(walk.c * 16 - ((u32)row_start & 15));
             int begin = max(-offset, 0), end = max(min((int)p.row - offset, 16), 0);
-            mask[u] = slot < slots ? ((1u << end) - 1) & (~0u << begin) : 0;
+            mask[u] = walk.within(p.rows) ? ((1u << end) - 1) & (~0u << begin) : 0;
             to[u] = row_start + offset;
-            from[u] = p.src + (u64)r * p.src_pitch + offset;
+            from[u] = p.src + (u64)walk.r * p.src_pitch + offset;
+            int sector = offset - (int)(to[u] & 16);
+            if (mask[u] && (sector < 0 || sector + 32 > (int)p.row)) prefetch_sector(to[u] + begin);
             u64 below = from[u] & ~15ull, above = (from[u] + 15) & ~15ull;
             wide[u] = p.src_pitch && mask[u] && below >= p.src && above + 16 <= src_end;
             low[u] = high[u] = pattern(p);
@@ -148,10 +163,14 @@ INLINE void move_ragged(const Piece &p, u32 first, u32 stride) {
     }
 }
 
-// Handles slots `first`, `first + stride` and so on, UNROLL of them.
-INLINE void move(const Piece &p, u32 first, u32 stride) {
+// The pieces that a kernel can meet: aligned single rows, any aligned ones, or any at all.
+enum Shapes { LINES, TILES, RAGGED };
+
+// Handles slots `first`, `first + stride` and so on, UNROLL of them. A `streaming` fill is too large
+// for the cache, and leaves it to the table.
+template <Shapes SHAPES = RAGGED> INLINE void move(const Piece &p, u32 first, u32 stride, bool streaming = false) {
     u32 low_bits = (u32)p.dst | p.row | p.dst_pitch | (p.src_pitch ? (u32)p.src | p.src_pitch : 0);
-    if (__builtin_expect((low_bits & 15) == 0 && p.rows == 1, 1)) move_aligned<true>(p, first, stride);
-    else if ((low_bits & 15) == 0) move_aligned<false>(p, first, stride);
-    else move_ragged(p, first, stride);
+    if (SHAPES == RAGGED && (low_bits & 15)) move_ragged(p, first, stride);
+    else if (SHAPES == LINES || p.rows == 1) move_aligned<true>(p, first, stride, streaming);
+    else move_aligned<false>(p, first, stride, streaming);
 }

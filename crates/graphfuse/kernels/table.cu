@@ -5,6 +5,8 @@
 // The sweep checks each entry again as it reads it, so that a table which changes meanwhile can
 // spoil the result but never reach outside the regions.
 
+#define BLOCK_SHIFT 8
+#define UNROLL 4
 #include "piece.cuh"
 
 #define WARPS (BLOCK / 32)

@@ -87,14 +87,17 @@ fn too_many() -> Error {
     )
 }
 
-#[inline]
+#[inline(always)]
 fn parts(checked: Option<Checked>) -> (Op, [u32; 2]) {
-    let idle = || {
-        Region::linear(0, 1)
-            .and_then(|byte| Op::fill(byte, 0, 1))
-            .expect("a valid fill")
-    };
-    checked.map_or_else(|| (idle(), IDLE), |checked| (checked.op, checked.owners))
+    match checked {
+        Some(Checked { op, owners }) => (op, owners),
+        None => (
+            Region::linear(0, 1)
+                .and_then(|byte| Op::fill(byte, 0, 1))
+                .expect("a valid fill"),
+            IDLE,
+        ),
+    }
 }
 
 impl Entries {

@@ -58,7 +58,9 @@ pub fn measure(device: &Device, sheet: &mut Sheet) -> Result<(), Failure> {
             let _batch = device.batch(&fills)?;
             samples.push(start.elapsed().as_secs_f64() * 1e9 / count as f64);
         }
+        // Later rounds reuse what the first one freed.
         let peak = status("VmHWM:")
+            .filter(|_| count == 1_000_000)
             .zip(resident)
             .map(|(peak, before)| peak - before);
         let nodes = count.min(100_000);

@@ -1,5 +1,6 @@
 //! `graphfuse bench`. docs/performance.md has the method.
 
+mod dump;
 mod host;
 mod replay;
 mod sheet;
@@ -7,17 +8,17 @@ mod table;
 mod timer;
 mod workloads;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use graphfuse_plan::file::PlanFile;
+use graphfuse_plan::input::Source;
 
 use crate::{Failure, device, say};
 use sheet::Sheet;
 
-/// Time a plan, or the built-in workloads, beside the driver's own nodes
+/// Time a plan, a dump or the built-in workloads, beside the driver's own nodes
 #[derive(clap::Args)]
 pub struct Args {
-    /// A plan file
+    /// A plan file, or a verbose dump of the driver's
     file: Option<PathBuf>,
     #[command(flatten)]
     device: device::Choice,
@@ -54,25 +55,26 @@ enum Suite {
     Tables,
 }
 
-pub fn run(args: Args) -> Result<(), Failure> {
+pub fn run(mut args: Args) -> Result<(), Failure> {
     let file = args
         .file
         .as_ref()
-        .map(|path| PlanFile::read(path).map_err(|refusal| Failure::refused(path, refusal)))
+        .map(|path| Source::read(path).map_err(|refusal| Failure::refused(path, refusal)))
         .transpose()?;
     let device = args.device.open()?;
     if !args.json {
         say(device::line(&device))?;
     }
     let mut sheet = Sheet::new(args.json);
-    if let (Some(path), Some(plan)) = (&args.file, file) {
-        replay::measure(
-            &device,
-            &path.file_stem().unwrap_or_default().to_string_lossy(),
-            &plan,
-            &mut sheet,
-        )?;
+    if let (Some(path), Some(file)) = (&args.file, file) {
+        match file {
+            Source::Plan(plan) => replay::measure(&device, &name(path), &plan, &mut sheet)?,
+            Source::Dump(dump) => dump::measure(&device, path, dump.into(), &mut sheet)?,
+        }
     } else {
+        // Memory that other suites had freed would hide the peak.
+        args.suite
+            .sort_by_key(|suite| !matches!(suite, Suite::Host));
         for suite in args.suite {
             let cases = match suite {
                 Suite::Workloads => workloads::real(),
@@ -99,4 +101,11 @@ pub fn run(args: Args) -> Result<(), Failure> {
         say(object)?;
     }
     Ok(())
+}
+
+fn name(path: &Path) -> String {
+    path.file_stem()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .into()
 }

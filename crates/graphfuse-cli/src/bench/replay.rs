@@ -12,8 +12,8 @@ use crate::loaded::Loaded;
 /// Past these, instantiating the driver's graph takes longer than all the measuring.
 const MOST_PARALLEL_NODES: usize = 5000;
 const MOST_CHAINED_NODES: usize = 70_000;
-/// Below this, bandwidth says more about the caches and the launch than about the memory.
-const PLAIN_FROM: u64 = 64 << 20;
+/// Below this, a plain fill or copy times nothing but its launch.
+const PLAIN_FROM: u64 = 4 << 20;
 
 fn replaying(nodes: Option<Unfused>) -> Contender<'static> {
     nodes.and_then(|mut nodes| contender(move |stream| nodes.replay_on(stream)))
@@ -72,7 +72,7 @@ pub fn measure(
     let (written, on_gpu) = (filled.saturating_add(copied), device.ordinal().is_some());
 
     let unfused = |parallel, wanted: bool| {
-        (wanted && std::env::var("GF_NOBASE").is_err())
+        wanted
             .then(|| Unfused::new(&batch, parallel))
             .transpose()
             .map(replaying)

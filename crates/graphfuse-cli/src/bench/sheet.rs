@@ -31,10 +31,10 @@ impl Sheet {
             } else {
                 value.into()
             };
-            let width = key.len().max(8) + 1;
-            heading += &format!("{key:>width$}");
+            let width = key.len().max(8);
+            heading += &format!(" {key:>width$}");
             line += &format!(
-                "{:>width$}",
+                " {:>width$}",
                 value.map_or("-".into(), |value| format!("{value:.decimals$}"))
             );
         }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use graphfuse::{Result, Stream};
 
-const SAMPLES: usize = 7;
+const SAMPLES: usize = 11;
 /// Long enough that the final wait is under half a percent of it.
 const SAMPLE_TIME: Duration = Duration::from_millis(4);
 
@@ -30,8 +30,10 @@ pub fn race<const N: usize>(
     let mut samples = [(); N].map(|()| Vec::new());
     // The first round instantiates and warms up, and the next two find the number of repeats.
     for round in 0..3 + SAMPLES {
-        for (index, launch) in contenders.iter_mut().enumerate() {
-            let Some(launch) = launch else { continue };
+        for index in (0..N).map(|turn| if round % 2 == 0 { turn } else { N - 1 - turn }) {
+            let Some(launch) = &mut contenders[index] else {
+                continue;
+            };
             let start = Instant::now();
             (0..repeats[index]).try_for_each(|_| launch(stream))?;
             stream.synchronize()?;

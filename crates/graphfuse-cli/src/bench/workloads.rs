@@ -63,10 +63,13 @@ pub fn shapes() -> Vec<Case> {
         ("1x4KiB", many(1, 4 * KIB)),
         ("1x1MiB", many(1, MIB)),
         ("1x16MiB", many(1, 16 * MIB)),
+        ("1x64MiB", many(1, 64 * MIB)),
         ("1x512MiB", many(1, 512 * MIB)),
         ("tile-16x1KiB", vec![(KIB, 16, 2 * KIB)]),
         ("tile-200x256B", vec![(256, 200, 512)]),
         ("tile-600x64B", vec![(64, 600, 512)]),
+        ("tile-4096x256B", vec![(256, 4096, 512)]),
+        ("tile-64x16KiB", vec![(16 * KIB, 64, 17 * KIB)]),
         ("tile-1080x7680B", vec![(7680, 1080, 8192)]),
         ("tile-100x1MiB", vec![(MIB, 100, MIB + 512)]),
         ("2x4KiB", many(2, 4 * KIB)),
@@ -86,12 +89,19 @@ pub fn shapes() -> Vec<Case> {
         ("mix-2097152x128B", many(2_097_152, 128)),
         ("mix-rows-128/256", rows(128, 256)),
         ("mix-rows-128/512", rows(128, 512)),
+        ("mix-rows-192/256", rows(192, 256)),
+        ("mix-rows-224/256", rows(224, 256)),
+        ("mix-rows-208/256", rows(208, 256)),
         ("mix-rows-200/256", rows(200, 256)),
         ("mix-rows-1000/1024", rows(1000, 1024)),
         ("mix-rows-7680/8192", rows(7680, 8192)),
     ];
     let odd = [
         ("odd-1x4KiB", many(1, 4099)),
+        ("odd-1x1MiB", many(1, MIB + 3)),
+        ("odd-tile-2000x30B", vec![(30, 2000, 101)]),
+        ("odd-tile-3000x30B", vec![(30, 3000, 101)]),
+        ("odd-2x4KiB", many(2, 4099)),
         ("odd-1x512MiB", many(1, 512 * MIB + 3)),
         ("mix-odd-sizes", mixed(1)),
         ("mix-odd-rows-1001", rows(1001, 1027)),
@@ -134,13 +144,13 @@ fn plan(ops: Vec<Op>, sizes: &[u64]) -> PlanFile {
     }
 }
 
-/// Independent entries, with a gap after each. With a `skew`, no side is aligned, nor like the other.
+/// Independent entries, spaced unevenly where their size allows. With a `skew`, no side is aligned, nor like the other.
 fn apart(shapes: &[Shape], copies: bool, skew: u64) -> PlanFile {
-    let mut end = 0;
+    let (mut rng, mut end) = (Rng::with_seed(1), 0);
     let ops = shapes.iter().map(|&(row, rows, pitch)| {
         let side = |start| Region::new(start, row, rows, pitch).expect("a valid shape");
         let (dst, src) = (side(end + skew), side((1 << 40) + end + 6 * skew));
-        end = (dst.end() + 8).next_multiple_of(128);
+        end = (dst.end() + 6 * skew + rng.u64(..2)).next_multiple_of(128);
         let op = match (copies, skew) {
             (true, _) => Op::copy(dst, src),
             (false, 0) => Op::fill(dst, 1, 4),

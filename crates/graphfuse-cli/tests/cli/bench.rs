@@ -36,3 +36,23 @@ fn built_in_workloads_are_picked_by_name() {
         1
     );
 }
+
+#[test]
+fn a_dump_is_replayed_before_and_after() {
+    let dumps = workloads().join("../../graphfuse-plan/tests/plan/dumps");
+    for (dump, nodes, after) in [("kv_block_copy.dot", 256, 1), ("dqn_update.dot", 83, 78)] {
+        let report = graphfuse(&dumps, &["bench", dump, "--json"]).json();
+        let row = &report["results"][0];
+        assert_eq!(
+            (&row["nodes"], &row["nodes_after"]),
+            (&nodes.into(), &after.into())
+        );
+    }
+    assert_eq!(graphfuse(&dumps, &["bench", "kinds.verbose.dot"]).status, 0);
+    let output = graphfuse(&dumps, &["bench", "kinds.plain.dot"]);
+    assert!(
+        output.status == 1 && output.stderr.contains("VERBOSE"),
+        "{}",
+        output.stderr
+    );
+}

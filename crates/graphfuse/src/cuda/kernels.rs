@@ -7,11 +7,12 @@ use std::sync::Mutex;
 use graphfuse_sys::*;
 
 use super::context::Context;
+use super::pieces::Shapes;
 use crate::{Result, lock};
 
 #[derive(Default)]
 pub(super) struct Kernels {
-    batch: Mutex<Option<[CUfunction; 4]>>,
+    batch: Mutex<Option<[CUfunction; 8]>>,
     table: Mutex<Option<[CUfunction; 2]>>,
     blocks: Mutex<Option<[CUfunction; 1]>>,
 }
@@ -19,9 +20,11 @@ pub(super) struct Kernels {
 /// The kernels of `kernels/batch.cu`.
 #[derive(Clone, Copy)]
 pub(super) enum BatchKernel {
-    Wave,
+    /// A wave whose pieces are in a table.
+    Many(Shapes),
+    /// A wave whose pieces are in its argument.
+    Few(Shapes),
     Serial,
-    Inline,
     Steps,
 }
 
@@ -29,20 +32,22 @@ impl Context {
     pub(super) fn batch_kernel(&self, kernel: BatchKernel) -> Result<CUfunction> {
         const PTX: &str = concat!(include_str!("../../kernels/batch.ptx"), "\0");
         let names = [
-            c"graphfuse_wave",
+            c"graphfuse_lines",
+            c"graphfuse_tiles",
+            c"graphfuse_ragged",
+            c"graphfuse_few_lines",
+            c"graphfuse_few_tiles",
+            c"graphfuse_few_ragged",
             c"graphfuse_serial",
-            c"graphfuse_inline",
             c"graphfuse_steps",
         ];
-        let tuned = std::env::var("GF_IMAGE")
-            .ok()
-            .filter(|_| lock(&self.kernels.batch).is_none())
-            .map(|path| std::fs::read(path).unwrap());
-        Ok(self.load(
-            &self.kernels.batch,
-            tuned.as_deref().unwrap_or(PTX.as_bytes()),
-            names,
-        )?[kernel as usize])
+        let index = match kernel {
+            BatchKernel::Many(shapes) => shapes as usize,
+            BatchKernel::Few(shapes) => 3 + shapes as usize,
+            BatchKernel::Serial => 6,
+            BatchKernel::Steps => 7,
+        };
+        Ok(self.load(&self.kernels.batch, PTX.as_bytes(), names)?[index])
     }
 
     /// The survey and the sweep.

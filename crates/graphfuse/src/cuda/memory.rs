@@ -8,7 +8,7 @@ use graphfuse_plan::{Op, Region, graph::Place};
 use graphfuse_sys::*;
 
 use super::command::{MAX_PITCH, copy_params};
-use super::context::Context;
+use super::context::{Context, Entered};
 use crate::{Error, ErrorKind, Result, lock};
 
 /// Freeing stalls the whole GPU, so blocks up to this many bytes in all are kept for the next table.
@@ -211,6 +211,17 @@ impl Context {
         // SAFETY: the pointers are valid.
         unsafe { self.enter_relaxed()?.cuMemGetInfo(&mut free, &mut total) }?;
         Ok((free as u64, total as u64))
+    }
+
+    /// Whether the region lies in one of the driver's allocations, as its own nodes require.
+    /// Neighbouring ranges that were merged may not.
+    pub fn is_in_one_allocation(&self, region: Region) -> bool {
+        let (mut start, mut bytes) = (0, 0);
+        let ask = |driver: Entered| {
+            // SAFETY: the pointers are valid.
+            unsafe { driver.cuMemGetAddressRange(&mut start, &mut bytes, region.start()) }.is_ok()
+        };
+        self.enter_relaxed().is_ok_and(ask) && region.end() <= start + bytes as u64
     }
 
     /// Where the memory at `address` lives. It is an error if this GPU cannot reach it.

@@ -11,6 +11,7 @@ mod program;
 mod reclaim;
 mod replay;
 mod sweep;
+mod wave;
 
 pub(crate) use command::{Command, copy_params};
 pub(crate) use context::{Context, count, refuse_in_callback};

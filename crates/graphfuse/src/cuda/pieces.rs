@@ -3,25 +3,15 @@
 use bytemuck::{Pod, Zeroable};
 use graphfuse_plan::Op;
 
-pub(super) struct Tune {
-    pub shift: u32,
-    pub unroll: u64,
-    pub inline: usize,
-    pub plain: u32,
-}
-pub(super) fn tune() -> &'static Tune {
-    static TUNE: std::sync::OnceLock<Tune> = std::sync::OnceLock::new();
-    let get = |name, default: u32| std::env::var(name).map_or(default, |it| it.parse().unwrap());
-    TUNE.get_or_init(|| Tune {
-        shift: get("GF_SHIFT", 8),
-        unroll: get("GF_UNROLL", 4).into(),
-        inline: get("GF_INLINE", 16) as usize,
-        plain: get("GF_PLAIN", 1),
-    })
-}
-
+/// The logarithm of the threads in a block.
+pub(super) const BLOCK_SHIFT: u32 = 7;
+/// The slots that a thread handles.
+pub(super) const UNROLL: u64 = 2;
+const BLOCK_SLOTS: u64 = UNROLL << BLOCK_SHIFT;
 /// The aligned bytes of the destination that one store writes.
 const SLOT: u64 = 16;
+/// What the memory writes whole.
+const SECTOR: u64 = 32;
 /// Large rows are cut at multiples of this, so that a warp writes whole cache lines.
 const LINE: u64 = 128;
 pub(super) const CLASSES: usize = 14;
@@ -40,40 +30,60 @@ pub(super) struct Piece {
     src_pitch: u32,
 }
 
-/// Where each class of independent pieces starts, in the grid and in the table.
-#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct Wave {
-    first_block: [u32; CLASSES + 1],
-    first_piece: [u32; CLASSES + 1],
+/// The hardest pieces in a launch, which decide its kernel.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Shapes {
+    /// Single rows of whole slots.
+    #[default]
+    Lines,
+    /// Any rows of whole slots.
+    Tiles,
+    Ragged,
+}
+
+impl Piece {
+    #[inline]
+    pub fn bytes(&self) -> u64 {
+        u64::from(self.row) * u64::from(self.rows)
+    }
+
+    #[inline]
+    pub fn shapes(&self) -> Shapes {
+        let src = if self.src_pitch == 0 {
+            0
+        } else {
+            self.src as u32 | self.src_pitch
+        };
+        match u64::from(self.dst as u32 | self.row | self.dst_pitch | src) % SLOT {
+            0 if self.rows == 1 => Shapes::Lines,
+            0 => Shapes::Tiles,
+            _ => Shapes::Ragged,
+        }
+    }
 }
 
 /// The logarithm of a class's threads for each piece. They double up to a block, then quadruple.
 #[inline]
-fn threads_shift(class: usize) -> u32 {
+pub(super) fn threads_shift(class: usize) -> u32 {
     let step = class as u32 + 1;
-    step + step.saturating_sub(tune().shift)
+    step + step.saturating_sub(BLOCK_SHIFT)
 }
 
 /// The most slots in a piece of this class.
 #[inline]
 fn capacity(class: usize) -> u64 {
-    tune().unroll << threads_shift(class)
+    UNROLL << threads_shift(class)
 }
 
 /// The class for the next piece of work that has `slots` left. Up to a block it holds them all;
 /// beyond, it is one that leaves at most a quarter of its threads idle.
 #[inline]
 fn class_for(slots: u64) -> usize {
-    let shift = slots
-        .div_ceil(tune().unroll)
-        .max(2)
-        .next_power_of_two()
-        .ilog2();
-    if shift <= tune().shift {
+    let shift = slots.div_ceil(UNROLL).max(2).next_power_of_two().ilog2();
+    if shift <= BLOCK_SHIFT {
         return shift as usize - 1;
     }
-    let holding = (tune().shift + (shift - tune().shift).div_ceil(2) - 1) as usize;
+    let holding = (BLOCK_SHIFT + (shift - BLOCK_SHIFT).div_ceil(2) - 1) as usize;
     match holding {
         CLASSES.. => CLASSES - 1,
         _ if slots >= capacity(holding) / 4 * 3 => holding,
@@ -91,15 +101,37 @@ fn slots_per_row(dst: u64, row: u64, pitch: u64) -> u64 {
 /// Whether one block does the op as one piece.
 pub(super) fn fits_a_block(op: &Op) -> bool {
     let (mut pieces, mut largest) = (0, 0);
-    if op.dst().bytes() <= SLOT * capacity(tune().shift as usize - 1) {
+    if op.dst().bytes() <= SLOT * BLOCK_SLOTS {
         cut(op, |class, _| (pieces, largest) = (pieces + 1, class));
     }
-    pieces == 1 && threads_shift(largest) <= tune().shift
+    pieces == 1 && threads_shift(largest) <= BLOCK_SHIFT
 }
 
 /// Gives each piece of `op`, with its class.
 #[inline]
 pub(super) fn cut(op: &Op, mut emit: impl FnMut(usize, Piece)) {
+    let dst = op.dst();
+    let slots = slots_per_row(dst.start(), dst.row(), 0);
+    if dst.rows() > 1 || slots > BLOCK_SLOTS {
+        return cut_large(op, &mut emit);
+    }
+    let (src, src_pitch) = op.src().map_or((op.pattern().unwrap_or(0), 0), |src| {
+        (src.start(), SLOT as u32)
+    });
+    emit(
+        class_for(slots),
+        Piece {
+            dst: dst.start(),
+            src,
+            row: dst.row() as u32,
+            rows: 1,
+            dst_pitch: 0,
+            src_pitch,
+        },
+    );
+}
+
+fn cut_large(op: &Op, emit: &mut dyn FnMut(usize, Piece)) {
     let op = op.flattened();
     let (dst, src) = (op.dst(), op.src());
     let piece = |top: u64, left: u64, row: u64, rows: u64| Piece {
@@ -143,72 +175,15 @@ fn cut_row(start: u64, bytes: u64, mut emit: impl FnMut(usize, u64, u64)) {
     while done < bytes {
         let (at, left) = (start + done, bytes - done);
         let slots = slots_per_row(at, left, 0);
-        let take = if slots <= capacity(tune().shift as usize - 1) {
+        let take = if slots <= BLOCK_SLOTS {
             left
         } else if at % LINE != 0 {
             LINE - at % LINE
         } else {
-            (left - left % SLOT).min(capacity(class_for(left / SLOT)) * SLOT)
+            (left - left % SECTOR).min(capacity(class_for(left / SLOT)) * SLOT)
         };
         emit(class_for(slots_per_row(at, take, 0)), done, take);
         done += take;
-    }
-}
-
-impl Wave {
-    /// Appends the pieces of independent ops to `table`, sorted by class.
-    ///
-    /// `None` if the grid or the table would pass 2³¹.
-    pub fn append<'a>(
-        table: &mut Vec<Piece>,
-        ops: impl Iterator<Item = &'a Op> + Clone,
-    ) -> Option<Self> {
-        let mut counts = [0u64; CLASSES];
-        ops.clone()
-            .for_each(|op| cut(op, |class, _| counts[class] += 1));
-        let mut wave = Self::default();
-        let (mut blocks, mut pieces) = (0, table.len() as u64);
-        for class in 0..=CLASSES {
-            wave.first_block[class] = i32::try_from(blocks).ok()? as u32;
-            wave.first_piece[class] = i32::try_from(pieces).ok()? as u32;
-            if let Some(count) = counts.get(class) {
-                blocks += (count << threads_shift(class)).div_ceil(1 << tune().shift);
-                pieces += count;
-            }
-        }
-        table.resize(pieces as usize, Piece::zeroed());
-        let mut next = wave.first_piece;
-        for op in ops {
-            cut(op, |class, piece| {
-                table[next[class] as usize] = piece;
-                next[class] += 1;
-            });
-        }
-        Some(wave)
-    }
-
-    /// Pieces that one block runs in turn.
-    pub fn serial(pieces: std::ops::Range<usize>) -> Option<Self> {
-        let mut wave = Self::default();
-        wave.first_piece[0] = pieces.start as u32;
-        wave.first_piece[CLASSES] = i32::try_from(pieces.end).ok()? as u32;
-        wave.first_block[CLASSES] = 1;
-        Some(wave)
-    }
-
-    pub fn blocks(&self) -> u32 {
-        self.first_block[CLASSES]
-    }
-
-    /// Its pieces' places in the table.
-    pub fn pieces(&self) -> std::ops::Range<usize> {
-        self.first_piece[0] as usize..self.first_piece[CLASSES] as usize
-    }
-
-    /// The same wave, over a table of its own.
-    pub fn alone(mut self) -> Self {
-        self.first_piece = self.first_piece.map(|first| first - self.first_piece[0]);
-        self
     }
 }
 

@@ -2,20 +2,21 @@
 #![allow(unsafe_code)]
 
 use bytemuck::{Pod, Zeroable, bytes_of, cast_slice};
-use graphfuse_plan::{Op, Waves};
+use graphfuse_plan::{Op, Region, Waves};
 
 use super::command::Command;
 use super::context::Context;
 use super::kernels::BatchKernel;
 use super::lane::Queue;
 use super::memory::Block;
-use super::pieces::{self, Piece, Wave, tune};
+use super::pieces::{self, BLOCK_SHIFT, CLASSES, Piece};
+use super::wave::{Run, Wave};
 use crate::{Error, Result};
 
+/// The pieces that a launch's argument holds.
+const INLINE_PIECES: usize = 120;
 /// One block runs waves of up to this many small ops sooner than a launch for each would.
 const THIN_WAVE: usize = 2;
-/// The driver spends a block on each row of a 2D node, so from this many rows our kernel wins.
-const PLAIN_ROWS: u64 = 256;
 
 /// What the launches should be like.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -43,9 +44,10 @@ enum Stage {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Step {
-    wave: Wave,
+    runs: [Run; CLASSES],
     first_ticket: u32,
     serial: u32,
+    unused: u64,
 }
 
 fn too_large() -> Error {
@@ -64,14 +66,14 @@ impl Program {
         lowering: Lowering,
     ) -> Result<Self> {
         let mut table = Vec::new();
-        let mut stages = stages(ops, waves, lowering, &mut table).ok_or_else(too_large)?;
+        let mut stages = stages(context, ops, waves, lowering, &mut table).ok_or_else(too_large)?;
         if lowering == Lowering::OneKernel && stages.len() > 1 {
             return Self::stepped(context, &stages, table);
         }
         if lowering == Lowering::OneKernel && stages.is_empty() {
             stages.push(Stage::Parallel(Wave::default()));
         }
-        let is_inline = |wave: &Wave| wave.pieces().len() <= tune().inline;
+        let is_inline = |wave: &Wave| wave.pieces.len() <= INLINE_PIECES;
         let needs_table = stages.iter().any(|stage| match stage {
             Stage::Plain(_) => false,
             Stage::Parallel(wave) => !is_inline(wave),
@@ -82,25 +84,31 @@ impl Program {
             .transpose()?;
         let address = block.as_ref().map_or(0, |block| block.address);
         let from_table = |which, wave: &Wave| {
-            kernel(
-                context,
-                which,
-                wave.blocks(),
-                [bytes_of(&address), bytes_of(wave)].concat(),
-            )
+            let argument = [bytes_of(&[address, 0]), bytes_of(&wave.runs)].concat();
+            kernel(context, which, wave.blocks, argument)
         };
         let commands = stages.into_iter().map(|stage| match stage {
             Stage::Plain(command) => Ok(command),
             Stage::Serial(wave) => from_table(BatchKernel::Serial, &wave),
-            Stage::Parallel(wave) if !is_inline(&wave) => from_table(BatchKernel::Wave, &wave),
+            Stage::Parallel(wave) if !is_inline(&wave) => {
+                from_table(BatchKernel::Many(wave.shapes), &wave)
+            }
             Stage::Parallel(wave) => {
-                let mut argument =
-                    vec![0; tune().inline * size_of::<Piece>() + size_of::<Wave>() + 8];
-                let (pieces, rest) = argument.split_at_mut(tune().inline * size_of::<Piece>());
-                pieces[..wave.pieces().len() * size_of::<Piece>()]
-                    .copy_from_slice(cast_slice(&table[wave.pieces()]));
-                rest[..size_of::<Wave>()].copy_from_slice(bytes_of(&wave.alone()));
-                kernel(context, BatchKernel::Inline, wave.blocks().max(1), argument)
+                let mut argument = [
+                    bytes_of(&wave.runs_alone()),
+                    cast_slice(&table[wave.pieces]),
+                ]
+                .concat();
+                argument.resize(
+                    size_of_val(&wave.runs) + INLINE_PIECES * size_of::<Piece>(),
+                    0,
+                );
+                kernel(
+                    context,
+                    BatchKernel::Few(wave.shapes),
+                    wave.blocks.max(1),
+                    argument,
+                )
             }
         });
         Ok(Self {
@@ -115,16 +123,17 @@ impl Program {
         drop(table);
         let (steps, mut tickets) = (contents.len() as u64, 0u32);
         for stage in stages {
-            let (Stage::Parallel(wave) | Stage::Serial(wave)) = *stage else {
+            let (Stage::Parallel(wave) | Stage::Serial(wave)) = stage else {
                 unreachable!("not in this lowering")
             };
             let serial = matches!(stage, Stage::Serial(_)).into();
             contents.extend(bytes_of(&Step {
-                wave,
+                runs: wave.runs,
                 first_ticket: tickets,
                 serial,
+                unused: 0,
             }));
-            tickets = i32::try_from(tickets + wave.blocks()).map_err(|_| too_large())? as u32;
+            tickets = i32::try_from(tickets + wave.blocks).map_err(|_| too_large())? as u32;
         }
         let progress = contents.len() as u64;
         contents.extend([0; 8]);
@@ -167,12 +176,13 @@ fn kernel(
     Ok(Command::Kernel {
         function: context.batch_kernel(which)?,
         blocks,
-        threads: 1 << tune().shift,
+        threads: 1 << BLOCK_SHIFT,
         argument,
     })
 }
 
 fn stages(
+    context: &Context,
     ops: &[Op],
     waves: &Waves,
     lowering: Lowering,
@@ -196,19 +206,36 @@ fn stages(
             }
             stages.push(Stage::Serial(Wave::serial(first..table.len())?));
         } else if let (Lowering::Fastest, &[index]) = (lowering, wave)
-            && let Some(command) = plain_if_faster(&ops[index as usize].flattened())
+            && let Some(command) = plain_if_faster(context, &ops[index as usize].flattened())
         {
             stages.push(Stage::Plain(command));
         } else {
-            stages.push(Stage::Parallel(Wave::append(
-                table,
-                wave.iter().map(|&index| &ops[index as usize]),
-            )?));
+            stages.push(Stage::Parallel(Wave::append(table, ops, wave)?));
         }
     }
     Some(stages)
 }
 
-fn plain_if_faster(op: &Op) -> Option<Command> {
-    (tune().plain == 1 && op.dst().rows() < PLAIN_ROWS).then(|| Command::plain(op))?
+/// The driver's own node, where `graphfuse bench --suite shapes` finds it no slower than our kernel.
+fn plain_if_faster(context: &Context, op: &Op) -> Option<Command> {
+    let dst = op.dst();
+    let is_aligned = |side: Region| {
+        (side.start()
+            | if side.rows() > 1 {
+                side.row() | side.pitch()
+            } else {
+                0
+            })
+        .is_multiple_of(16)
+    };
+    let aligned = is_aligned(dst) && op.src().is_none_or(is_aligned);
+    // It spends a block on each row, and gives large or unaligned copies to a slower copy engine.
+    let few_rows = dst.rows() <= if aligned { 1024 } else { 2048 };
+    let is_faster = match op.src() {
+        None => few_rows || dst.row() >= 4096,
+        Some(_) if aligned && dst.rows() == 1 => dst.bytes() <= 256 << 20,
+        Some(_) => few_rows && dst.bytes() <= 64 << 10,
+    };
+    let is_whole = |side| context.is_in_one_allocation(side);
+    (is_faster && is_whole(dst) && op.src().is_none_or(is_whole)).then(|| Command::plain(op))?
 }

@@ -78,10 +78,9 @@ impl Sweep {
                 0
             });
         let [survey, sweep] = context.table_kernels()?;
-        let per: usize = std::env::var("GF_PER").map_or(2, |it| it.parse().unwrap());
         let commands = [
             (survey, jobs.clamp(1, 4 * processors)),
-            (sweep, per * processors),
+            (sweep, 2 * processors),
         ]
         .map(|(function, blocks)| Command::Kernel {
             function,

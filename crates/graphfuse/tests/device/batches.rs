@@ -13,6 +13,7 @@ tests! {
         random_batches_agree_with_the_model_and_with_driver_nodes,
         large_random_batches_agree_with_the_model,
         every_pair_of_alignments_copies,
+        evenly_spaced_entries_agree_with_the_model,
         random_changes_agree_with_the_model,
         a_lone_entry_changes_in_every_way,
         changes_leave_launches_in_flight_alone,
@@ -73,6 +74,51 @@ fn every_pair_of_alignments_copies(device: &Device) -> Outcome {
             .run()?;
         work.for_each(|work| work.apply(&mut expected));
         assert_same(&arena.download()?, &expected, width);
+    }
+    Ok(())
+}
+
+fn evenly_spaced_entries_agree_with_the_model(device: &Device) -> Outcome {
+    const LEN: usize = 400_000;
+    for seed in cases(100) {
+        let mut rng = Rng::with_seed(seed);
+        let (mut expected, mut work) = (noise(&mut rng, LEN), Vec::new());
+        for _ in 0..6 {
+            let is_copy = rng.bool();
+            match Work::random(&mut rng, LEN, 20_000, is_copy) {
+                Work::Fill(it) => {
+                    let row = |y| {
+                        fill(
+                            it.dst + (y * it.pitch) as u64,
+                            it.value,
+                            it.element_size,
+                            it.width,
+                        )
+                    };
+                    work.extend((0..it.height).map(row).map(Work::Fill));
+                }
+                Work::Copy(it) => {
+                    let at = |start, pitch, y: usize| start + (y * pitch) as u64;
+                    let row = |y| {
+                        copy(
+                            at(it.dst, it.dst_pitch, y),
+                            at(it.src, it.src_pitch, y),
+                            it.width,
+                        )
+                    };
+                    work.extend((0..it.height).map(row).map(Work::Copy));
+                }
+            }
+        }
+        if rng.u8(..4) == 0 {
+            rng.shuffle(&mut work);
+        }
+        let arena = device.upload(&expected)?;
+        device
+            .batch(work.iter().map(|work| work.at(arena.address())))?
+            .run()?;
+        work.iter().for_each(|work| work.apply(&mut expected));
+        assert_same(&arena.download()?, &expected, seed);
     }
     Ok(())
 }

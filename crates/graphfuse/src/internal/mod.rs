@@ -1,0 +1,33 @@
+//! What the command, the benchmarks and the tests need. It may change in any release.
+#![allow(unsafe_code)]
+
+use std::time::{Duration, Instant};
+
+use graphfuse_plan::Op;
+
+use crate::cuda::{Command, RawGraph};
+use crate::entry::Form;
+use crate::{Batch, Entry, Result};
+
+mod unfused;
+
+pub use unfused::Unfused;
+
+/// An entry for work whose shape has been checked already.
+pub fn entry(op: Op) -> Entry {
+    Entry(Form::Op(op))
+}
+
+/// How long the driver takes to add the batch's entries to a graph as nodes. `None` on the CPU.
+pub fn time_to_add_nodes(batch: &Batch) -> Result<Option<Duration>> {
+    let Some(context) = batch.device().context() else {
+        return Ok(None);
+    };
+    let commands: Vec<_> = batch.work().0.iter().filter_map(Command::plain).collect();
+    let (_entered, graph, start) = (context.enter()?, RawGraph::new(context)?, Instant::now());
+    for command in &commands {
+        // SAFETY: the context is entered, and the graph is never launched.
+        unsafe { command.add(context, graph.raw, &[]) }?;
+    }
+    Ok(Some(start.elapsed()))
+}
