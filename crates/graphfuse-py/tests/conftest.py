@@ -6,6 +6,8 @@ import os
 import numpy as np
 import pytest
 
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+
 
 def _on_gpu(name, has_gpu):
     try:
@@ -31,7 +33,6 @@ def cupy():
 @pytest.fixture
 def jax():
     """JAX, with a GPU."""
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     return _on_gpu("jax", lambda jax: jax.default_backend() == "gpu")
 
 

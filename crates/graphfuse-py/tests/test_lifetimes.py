@@ -63,6 +63,7 @@ def test_work_on_the_cpu_releases_the_gil():
 
 def test_waiting_for_the_gpu_releases_the_gil(torch):
     batch = graphfuse.Batch().zero(torch.ones(4, device="cuda"))
+    batch.run()  # Loading a kernel may wait for the GPU.
     torch.cuda._sleep(300_000_000)
     batch.run()
     assert others_run_during(graphfuse.synchronize)
@@ -90,6 +91,8 @@ def test_a_launch_in_flight_keeps_its_arrays(torch):
     dst, side = torch.zeros(1 << 20, device="cuda"), torch.cuda.Stream()
     before = torch.cuda.memory_allocated()
     batch = graphfuse.Batch().copy(dst, torch.full_like(dst, 5))
+    batch.run()
+    dst.zero_()
     torch.cuda.synchronize()
     with torch.cuda.stream(side):
         torch.cuda._sleep(300_000_000)
@@ -116,6 +119,20 @@ threading.Thread(target=work, daemon=True).start()
 print(started.wait())
 """
     assert python(code) == "True\n"
+
+
+def test_the_first_call_of_a_process_inside_a_capture(torch):
+    code = """
+import graphfuse, torch
+a = torch.ones(200, 8, device="cuda")
+with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    graphfuse.Batch().fill(list(a[:100]), 2).run()
+    graphfuse.BlockCopy(a).run([(0, 199)])
+print(a.sum().item())
+graph.replay()
+print(a.sum().item())
+"""
+    assert python(code) == "1600.0\n2408.0\n"
 
 
 def test_exit_with_graphs_and_launches_outstanding(cupy):
