@@ -58,6 +58,8 @@ pub use table::{Descriptor, Skipped, Table, TableBuilder};
 mod manual {
     #[doc = include_str!("../../../docs/native-structs.md")]
     struct NativeStructs;
+    #[doc = include_str!("../../../docs/batches.md")]
+    struct Batches;
 }
 
 /// Locks a mutex whose contents no panic can leave half changed.

@@ -177,3 +177,22 @@ fn devices_says_why_there_is_no_gpu() {
         "cpu"
     );
 }
+
+#[test]
+fn the_manuals_plan_runs() {
+    let page = fs::read_to_string(workloads().join("../../../docs/plan-format.md")).unwrap();
+    let plan = page.split("```").nth(1).unwrap().trim_start_matches("json");
+    let folder = folder_with(&[("plan.json", plan.as_bytes())]);
+    assert_eq!(
+        graphfuse(folder.path(), &["run", "plan.json", "--save", "."]).status,
+        0
+    );
+    let corner = fs::read(folder.path().join("corner.bin")).unwrap();
+    assert_eq!(
+        (
+            corner[2 * 64 + 16],
+            corner.iter().filter(|&&byte| byte == 255).count()
+        ),
+        (255, 64)
+    );
+}
