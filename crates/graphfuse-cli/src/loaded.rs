@@ -19,12 +19,17 @@ pub struct Loaded {
 }
 
 impl Loaded {
-    pub fn new(device: &Device, plan: &PlanFile) -> Result<Self, Failure> {
+    /// The buffer at index `pinned` is put in host memory.
+    pub fn new(device: &Device, plan: &PlanFile, pinned: Option<usize>) -> Result<Self, Failure> {
         let mut buffers = Vec::with_capacity(plan.buffers.len());
         for wanted in &plan.buffers {
             let place = format_args!("buffer {:?}", wanted.name);
-            let buffer = device
-                .alloc(wanted.bytes as usize)
+            let allocate = if pinned == Some(buffers.len()) {
+                Device::alloc_pinned
+            } else {
+                Device::alloc
+            };
+            let buffer = allocate(device, wanted.bytes as usize)
                 .map_err(|error| Failure::at(place, error))?;
             wanted
                 .from

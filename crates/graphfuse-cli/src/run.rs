@@ -32,7 +32,7 @@ pub fn run(args: Args) -> Result<(), Failure> {
         .map(|folder| Destination::new(folder, &plan))
         .transpose()?;
     let device = args.device.open()?;
-    let Loaded { buffers, mut batch } = Loaded::new(&device, &plan)?;
+    let Loaded { buffers, mut batch } = Loaded::new(&device, &plan, None)?;
     batch.run()?;
     device.synchronize()?;
     destination.map_or(Ok(()), |destination| destination.save(&buffers))?;

@@ -14,6 +14,7 @@ use graphfuse_plan::input::Source;
 
 use crate::{Failure, device, say};
 use sheet::Sheet;
+use workloads::Case;
 
 /// Time a plan, a dump or the built-in workloads, beside the driver's own nodes
 #[derive(clap::Args)]
@@ -68,7 +69,7 @@ pub fn run(mut args: Args) -> Result<(), Failure> {
     let mut sheet = Sheet::new(args.json);
     if let (Some(path), Some(file)) = (&args.file, file) {
         match file {
-            Source::Plan(plan) => replay::measure(&device, &name(path), &plan, &mut sheet)?,
+            Source::Plan(plan) => replay::measure(&device, &name(path), &plan, None, &mut sheet)?,
             Source::Dump(dump) => dump::measure(&device, path, dump.into(), &mut sheet)?,
         }
     } else {
@@ -82,10 +83,11 @@ pub fn run(mut args: Args) -> Result<(), Failure> {
                 Suite::Host => host::measure(&device, &mut sheet).map(|()| Vec::new())?,
                 Suite::Tables => table::measure(&device, &mut sheet).map(|()| Vec::new())?,
             };
-            for (name, plan) in cases.iter().filter(|(name, _)| {
-                args.only.is_empty() || args.only.iter().any(|text| name.contains(text))
-            }) {
-                replay::measure(&device, name, &plan(), &mut sheet)?;
+            let wanted = |case: &Case| {
+                args.only.is_empty() || args.only.iter().any(|text| case.name.contains(text))
+            };
+            for case in cases.into_iter().filter(wanted) {
+                replay::measure(&device, &case.name, &(case.plan)(), case.pinned, &mut sheet)?;
             }
         }
     }

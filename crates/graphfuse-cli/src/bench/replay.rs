@@ -57,9 +57,10 @@ pub fn measure(
     device: &Device,
     name: &str,
     plan: &PlanFile,
+    pinned: Option<usize>,
     sheet: &mut Sheet,
 ) -> Result<(), Failure> {
-    let Loaded { buffers, mut batch } = Loaded::new(device, plan)?;
+    let Loaded { buffers, mut batch } = Loaded::new(device, plan, pinned)?;
     scramble(device, &buffers)?;
     let bytes = |copies| {
         plan.ops
@@ -80,7 +81,7 @@ pub fn measure(
     let chain = unfused(false, !on_gpu || entries <= MOST_CHAINED_NODES)?;
     let parallel = unfused(true, on_gpu && (2..=MOST_PARALLEL_NODES).contains(&entries))?;
     // With one launch nothing is written twice, so this takes no more memory than the plan does.
-    let plain = (written >= PLAIN_FROM && launches == 1)
+    let plain = (written >= PLAIN_FROM && launches == 1 && pinned.is_none())
         .then(|| plain(device, filled as usize, copied as usize).ok());
     let fused = contender(|stream| batch.replay_on(stream));
     let [fused, chain, parallel, plain] = race(

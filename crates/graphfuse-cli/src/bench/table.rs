@@ -16,7 +16,8 @@ pub fn measure(device: &Device, sheet: &mut Sheet) -> Result<(), Failure> {
         (512, 1 << 20),
     ] {
         let pool = device.alloc::<u8>(2 * count * bytes)?;
-        let fills = spaced_fills(pool.address(), count, bytes);
+        let mut fills = spaced_fills(pool.address(), count, bytes);
+        fastrand::Rng::with_seed(1).shuffle(&mut fills);
         let (entries, used) = (device.upload(&fills)?, device.upload(&[count as u32])?);
         let table = || device.table(&entries, &used).write(&pool);
         let (mut ordered, mut unordered, mut batch) = (

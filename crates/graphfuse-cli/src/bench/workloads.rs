@@ -6,8 +6,21 @@ use fastrand::Rng;
 use graphfuse_plan::file::{Buffer, PlanFile};
 use graphfuse_plan::{Op, Region};
 
-/// A name, and a way to make the plan when its turn comes.
-pub type Case = (String, Box<dyn Fn() -> PlanFile>);
+pub struct Case {
+    pub name: String,
+    /// Makes the plan when its turn comes.
+    pub plan: Box<dyn Fn() -> PlanFile>,
+    /// The buffer that lies in host memory.
+    pub pinned: Option<usize>,
+}
+
+fn case(name: impl Into<String>, plan: impl Fn() -> PlanFile + 'static) -> Case {
+    Case {
+        name: name.into(),
+        plan: Box::new(plan),
+        pinned: None,
+    }
+}
 
 macro_rules! embedded {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../../workloads/", $name, ".json")))),*] };
@@ -28,7 +41,7 @@ pub fn real() -> Vec<Case> {
         |text| PlanFile::parse(text, Path::new("")).expect("a test reads each of these files");
     files
         .into_iter()
-        .map(|(name, text)| -> Case { (name.into(), Box::new(move || parse(text))) })
+        .map(|(name, text)| case(name, move || parse(text)))
         .collect()
 }
 
@@ -114,10 +127,9 @@ pub fn shapes() -> Vec<Case> {
             .chain(odd.iter().map(|case| (1, case)))
         {
             let shapes = shapes.clone();
-            cases.push((
-                format!("{kind}-{name}"),
-                Box::new(move || apart(&shapes, copies, skew)),
-            ));
+            cases.push(case(format!("{kind}-{name}"), move || {
+                apart(&shapes, copies, skew)
+            }));
         }
     }
     for (name, links, bytes) in [
@@ -125,7 +137,22 @@ pub fn shapes() -> Vec<Case> {
         ("chain-64x4KiB", 64, 4 * KIB),
         ("chain-16x1MiB", 16, MIB),
     ] {
-        cases.push((name.into(), Box::new(move || chain(links, bytes))));
+        cases.push(case(name, move || chain(links, bytes)));
+    }
+    for (way, pinned) in [("download", Some(0)), ("upload", Some(1))] {
+        for (name, shapes) in [
+            ("2x64B", many(2, 64)),
+            ("256x4KiB", many(256, 4 * KIB)),
+            ("64x128KiB", many(64, 128 * KIB)),
+            ("32x1MiB", many(32, MIB)),
+            ("2x16MiB", many(2, 16 * MIB)),
+            ("rows-1000/1024", vec![(1000, 8192, 1024)]),
+        ] {
+            cases.push(Case {
+                pinned,
+                ..case(format!("{way}-{name}"), move || apart(&shapes, true, 0))
+            });
+        }
     }
     cases
 }
