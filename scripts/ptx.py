@@ -1,4 +1,4 @@
-"""Compiles the kernels to the PTX that the library ships.
+"""Compiles the kernels to the PTX that the library, its examples and its tests ship.
 
 Run it through `scripts/ptx`, which installs the oldest supported NVRTC: a driver refuses PTX that
 is newer than itself. With `--check` it changes nothing, and fails if the PTX is out of date.
@@ -9,9 +9,12 @@ import sys
 import sysconfig
 from pathlib import Path
 
-KERNELS = Path(__file__).resolve().parent.parent / "crates/graphfuse/kernels"
+CRATE = Path(__file__).resolve().parent.parent / "crates/graphfuse"
+KERNELS = CRATE / "kernels"
 LIBRARIES = Path(sysconfig.get_paths()["purelib"]) / "nvidia/cuda_nvrtc/lib"
 OPTIONS = ["--gpu-architecture=compute_60", "--std=c++17", "-default-device", f"--include-path={KERNELS}"]
+# For the tests of clusters and programmatic launch.
+HOPPER = "--gpu-architecture=compute_90"
 
 
 def output(nvrtc: ctypes.CDLL, program: ctypes.c_void_p, what: str) -> str:
@@ -35,8 +38,9 @@ def compile_to_ptx(source: Path, options: list[str]) -> str:
 
 
 def main() -> None:
-    for source in sorted(KERNELS.glob("*.cu")):
-        ptx, target = compile_to_ptx(source, OPTIONS), source.with_suffix(".ptx")
+    for source in sorted(CRATE.rglob("*.cu")):
+        options = [HOPPER, *OPTIONS[1:]] if source.stem == "hopper" else OPTIONS
+        ptx, target = compile_to_ptx(source, options), source.with_suffix(".ptx")
         if "--check" not in sys.argv:
             target.write_text(ptx)
         elif not target.exists() or target.read_text() != ptx:

@@ -9,6 +9,7 @@ use graphfuse_plan::{Op, Region, Waves};
 
 use crate::check::{Checked, Checker};
 use crate::cuda::{Lowering, Program, Replay};
+use crate::graph::Work;
 use crate::memory::Held;
 use crate::{Device, Entry, Error, Result, Stream, cpu};
 
@@ -80,7 +81,7 @@ impl Device {
     }
 }
 
-fn too_many() -> Error {
+pub(crate) fn too_many() -> Error {
     Error::invalid(
         format_args!("a batch has at most {} entries", Waves::MAX_ENTRIES),
         "split them over several batches",
@@ -268,6 +269,13 @@ impl Batch {
     #[inline]
     fn launch(&mut self, stream: &Stream, as_graph: bool) -> Result<()> {
         let lane = stream.lane_on(self.device())?;
+        if let Some(branch) = stream.branch() {
+            let (ops, held) = self.work();
+            return branch.add(
+                "Batch::run_on",
+                Ok(Work::checked_batch(self.device(), &ops, &held)),
+            );
+        }
         self.refresh()?;
         let Self {
             entries,

@@ -12,6 +12,8 @@ use crate::{Device, Entry, Error, Result};
 /// Turns entries into ops, and gathers the allocations that they touch.
 pub(crate) struct Checker {
     pub device: Device,
+    /// Whether the entries are a graph's nodes, which may use its allocation nodes' memory.
+    pub in_graph: bool,
     /// An allocation may be here more than once.
     memory: Vec<Arc<Allocation>>,
     /// Guesses into `memory`, which spare most entries the registry: by side, and by 2 MiB page.
@@ -33,6 +35,7 @@ impl Checker {
     pub fn new(device: &Device) -> Self {
         Self {
             device: device.clone(),
+            in_graph: false,
             memory: Vec::new(),
             last: [0; 2],
             by_page: [0; 64],
@@ -79,6 +82,16 @@ impl Checker {
         self.memory.iter().cloned().collect()
     }
 
+    /// All that it has gathered.
+    pub fn into_memory(self) -> Vec<Arc<Allocation>> {
+        self.memory
+    }
+
+    /// Where the memory behind one of a [`Checked`]'s owners lives.
+    pub fn place(&self, owner: u32) -> graphfuse_plan::graph::Place {
+        self.memory[owner as usize].place
+    }
+
     /// How many references to allocations it has gathered.
     pub fn gathered(&self) -> usize {
         self.memory.len()
@@ -100,6 +113,9 @@ impl Checker {
                 problem,
                 format_args!("allocate it on {ours}"),
             )));
+        }
+        if !self.in_graph {
+            allocation.refuse_scratch()?;
         }
         if side == 0 && !allocation.writable {
             return Err(Error::broken(read_only()));

@@ -22,6 +22,8 @@ pub struct Device {
 pub(crate) struct State {
     pub cuda: Option<Context>,
     pub registry: Registry,
+    /// The first panic in a host closure on a GPU that no wait has returned yet.
+    pub panic: Mutex<Option<Error>>,
     stream: OnceLock<Stream>,
 }
 
@@ -33,8 +35,14 @@ impl State {
         Self {
             cuda,
             registry: Registry::new(),
+            panic: Mutex::new(None),
             stream: OnceLock::new(),
         }
+    }
+
+    /// Every wait that the user asks for ends with this.
+    pub fn take_panic(&self) -> Result<()> {
+        lock(&self.panic).take().map_or(Ok(()), Err)
     }
 
     pub fn device(&'static self) -> Device {
@@ -136,7 +144,8 @@ impl Device {
 
     /// Waits for all the work that graphfuse has put on any of the device's streams.
     pub fn synchronize(&self) -> Result<()> {
-        self.context().map_or(Ok(()), Context::synchronize)
+        self.context().map_or(Ok(()), Context::synchronize)?;
+        self.state.take_panic()
     }
 
     #[inline]

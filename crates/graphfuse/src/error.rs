@@ -34,9 +34,18 @@ pub enum ErrorKind {
     Busy,
     /// A driver call failed.
     Driver,
+    /// A host closure, or a kernel's CPU twin, panicked.
+    Panicked,
+    /// It came from the caller's own code, through [`Error::other`].
+    Other,
 }
 
 impl Error {
+    /// Carries another library's error out of a closure, such as a capture's.
+    pub fn other(cause: impl fmt::Display) -> Self {
+        Self::plain(ErrorKind::Other, cause.to_string())
+    }
+
     /// The broad cause.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
@@ -58,7 +67,7 @@ impl Error {
     }
 
     #[cold]
-    fn plain(kind: ErrorKind, message: String) -> Self {
+    pub(crate) fn plain(kind: ErrorKind, message: String) -> Self {
         Self(Box::new(Details {
             kind,
             message,

@@ -22,6 +22,7 @@
 
 mod batch;
 mod blocks;
+mod capture;
 mod check;
 mod cpu;
 mod cuda;
@@ -30,8 +31,11 @@ pub mod cudarc;
 mod device;
 mod entry;
 mod error;
+mod event;
+mod graph;
 #[doc(hidden)]
 pub mod internal;
+mod kernel;
 mod live;
 mod memory;
 mod stream;
@@ -43,11 +47,17 @@ pub use bytemuck::Pod;
 pub use device::Device;
 pub use entry::{CopyParams, Entry};
 pub use error::{Error, ErrorKind, Result};
+pub use event::Event;
+pub use graph::{Executable, Graph, MemOp, Node, Until, Update, Volume};
 #[doc(inline)]
 pub use graphfuse_native as native;
 pub use graphfuse_plan::report::Report;
 pub use graphfuse_plan::rules::Rule;
 pub use graphfuse_sys::CUDA_MEMSET_NODE_PARAMS;
+pub use kernel::{
+    Declaration, Dims, In, In2d, InOut, InOut2d, Kernel, Launch, Module, Param, Rows, RowsMut,
+    Signature,
+};
 pub use live::{CapturedExec, CapturedGraph};
 pub use memory::{Access, Buffer};
 pub use stream::Stream;

@@ -7,9 +7,12 @@ use std::sync::Arc;
 
 use graphfuse_sys::CUstream;
 
+use crate::capture::Branch;
 use crate::cuda::Lane;
 use crate::device::State;
-use crate::{Device, Error, Result};
+use crate::graph::Work;
+use crate::memory::Held;
+use crate::{Device, Error, ErrorKind, Result, cpu};
 
 /// A queue of work on one device. Work on one stream runs in order; streams run side by side.
 ///
@@ -18,6 +21,8 @@ use crate::{Device, Error, Result};
 pub struct Stream {
     state: &'static State,
     open: Option<Arc<Open>>,
+    /// Present if its work goes to a capture of graphfuse's.
+    branch: Option<Branch>,
 }
 
 struct Open(Arc<Lane>);
@@ -34,6 +39,7 @@ impl Stream {
         Ok(Self {
             state,
             open: lane.map(|lane| Arc::new(Open(lane))),
+            branch: None,
         })
     }
 
@@ -59,6 +65,7 @@ impl Stream {
         Ok(Self {
             state: device.state,
             open: Some(Arc::new(Open(lane))),
+            branch: None,
         })
     }
 
@@ -74,14 +81,70 @@ impl Stream {
 
     /// Waits for everything on the stream, whoever put it there.
     pub fn synchronize(&self) -> Result<()> {
-        self.lane().map_or(Ok(()), |lane| lane.synchronize())
+        if let Some(branch) = &self.branch {
+            let error = Error::new(
+                ErrorKind::Busy,
+                "a stream cannot be waited for while it is being captured, because its work does not run",
+                "wait after the graph has been launched",
+            );
+            return Err(branch.refuse("Stream::synchronize", error));
+        }
+        self.lane().map_or(Ok(()), |lane| lane.synchronize())?;
+        self.state.take_panic()
     }
 
     /// Makes later work on this stream wait for what is now on `other`. The host does not wait.
     pub fn wait_for(&self, other: &Self) -> Result<()> {
+        if let Some(branch) = self.branch().or(other.branch()) {
+            return branch.join(self.branch(), other.branch());
+        }
         match (self.lane(), other.lane()) {
             (Some(lane), Some(other)) => lane.wait_for(other),
             _ => other.synchronize(),
+        }
+    }
+
+    /// A new stream whose work follows what is now on this one.
+    ///
+    /// In a [capture](crate::Graph::capture) it is captured too, and joined at the end if it has not been.
+    pub fn fork(&self) -> Result<Self> {
+        if let Some(branch) = &self.branch {
+            return branch.fork();
+        }
+        let fork = Self::new(self.state)?;
+        fork.wait_for(self).map(|()| fork)
+    }
+
+    #[inline]
+    pub(crate) fn branch(&self) -> Option<&Branch> {
+        self.branch.as_ref()
+    }
+
+    /// The same stream, as a capture hands it out.
+    pub(crate) fn on_branch(&self, branch: Branch) -> Self {
+        let branch = Some(branch);
+        Self {
+            branch,
+            ..self.clone()
+        }
+    }
+
+    /// Runs or captures a kernel, a record or a wait, which was checked for this stream's device.
+    pub(crate) fn submit(&self, call: &str, work: Result<Work>) -> Result<()> {
+        let work = work.and_then(|work| {
+            (work.item.memory.iter()).try_for_each(|memory| memory.refuse_scratch())?;
+            Ok(work)
+        });
+        if let Some(branch) = &self.branch {
+            return branch.add(call, work);
+        }
+        let work = work?;
+        let held = Held::from_iter(work.item.memory.iter().filter(|it| it.is_gated()).cloned());
+        let _locked = held.lock()?;
+        match self.lane() {
+            Some(lane) => lane.enqueue(work),
+            // SAFETY: the work is for the CPU, and its memory is locked.
+            None => unsafe { cpu::Runner::default().leaf(&work.kind, Some(&work.item)) },
         }
     }
 

@@ -1,5 +1,7 @@
 //! The CPU back end.
 
 mod bytes;
+mod graph;
 
 pub(crate) use bytes::{run, run_here, run_one};
+pub(crate) use graph::Runner;

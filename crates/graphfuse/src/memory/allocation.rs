@@ -49,6 +49,8 @@ enum Storage {
     Foreign {
         _owner: Mutex<Box<dyn Send>>,
     },
+    /// It exists only while the graph with this id runs, and its addresses are made up.
+    Scratch(u64),
     Nothing,
 }
 
@@ -102,6 +104,47 @@ impl Allocation {
             place,
             storage,
         )
+    }
+
+    /// Stands for the memory of an allocation node. No descriptor can name it.
+    pub fn scratch(state: &'static State, graph: u64, start: u64, bytes: u64) -> Arc<Self> {
+        Arc::new(Self {
+            state,
+            start,
+            bytes,
+            writable: true,
+            place: Place::Device(state.device().ordinal().unwrap_or(0)),
+            pitched: OnceLock::new(),
+            gate: None,
+            storage: Storage::Scratch(graph),
+        })
+    }
+
+    /// The id of the graph that allocates it, if one does.
+    #[inline]
+    pub fn scratch_of(&self) -> Option<u64> {
+        match self.storage {
+            Storage::Scratch(graph) => Some(graph),
+            _ => None,
+        }
+    }
+
+    /// All but a graph's own nodes must ask this before they use a buffer's address.
+    #[inline]
+    pub fn refuse_scratch(&self) -> Result<()> {
+        match self.scratch_of() {
+            None => Ok(()),
+            Some(_) => Err(Error::invalid(
+                "the buffer comes from Graph::alloc, and exists only while that graph runs",
+                "use it in that graph's nodes, and copy what must last to a buffer from Device::alloc",
+            )),
+        }
+    }
+
+    /// Whether the host may touch the bytes directly, so that work on them needs a lock.
+    #[inline]
+    pub fn is_gated(&self) -> bool {
+        self.gate.is_some()
     }
 
     fn register(

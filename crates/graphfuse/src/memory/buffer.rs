@@ -158,7 +158,11 @@ fn check_aligned<T>(address: u64, pitch: usize) -> Result<()> {
 }
 
 /// The start and length of `range` within `0..len`.
-fn within(range: impl RangeBounds<usize>, len: usize, what: &str) -> Result<(usize, usize)> {
+pub(crate) fn within(
+    range: impl RangeBounds<usize>,
+    len: usize,
+    what: &str,
+) -> Result<(usize, usize)> {
     let start = match range.start_bound() {
         Bound::Included(&start) => start as u128,
         Bound::Excluded(&start) => start as u128 + 1,

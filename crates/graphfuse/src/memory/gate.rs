@@ -31,6 +31,8 @@ impl Gate {
                 "use that slice, or make this call after the closure that received it",
             )),
             Err(_) => {
+                // The owner may be waiting for this very callback.
+                crate::cuda::refuse_in_callback()?;
                 self.wait(me);
                 Ok(())
             }

@@ -10,6 +10,6 @@ mod transfer;
 pub use allocation::Access;
 pub(crate) use allocation::Allocation;
 pub use buffer::Buffer;
-pub(crate) use buffer::Window;
+pub(crate) use buffer::{Window, within};
 pub(crate) use held::Held;
 pub(crate) use registry::Registry;

@@ -70,10 +70,12 @@ impl<T: Pod> Buffer<T> {
     }
 
     fn settle(&self) -> Result<Locked<'_>> {
+        self.window.allocation.refuse_scratch()?;
         let locked = Locked::new(std::slice::from_ref(&self.window.allocation))?;
         self.device()
             .context()
             .map_or(Ok(()), |context| context.wait())?;
+        self.window.allocation.state.take_panic()?;
         Ok(locked)
     }
 

@@ -130,6 +130,7 @@ impl TableBuilder {
 
     fn check(&self) -> Result<()> {
         let (capacity, device) = (self.capacity, &self.device);
+        (self.all()).try_for_each(|window| window.allocation.refuse_scratch())?;
         if capacity
             > if self.ordered {
                 MAX_ORDERED

@@ -13,6 +13,7 @@ pub use builder::{Descriptor, TableBuilder};
 pub(crate) use layout::{Layout, Log};
 
 use crate::cuda::{Exec, Lane, Sweep};
+use crate::graph::Work;
 use crate::memory::Held;
 use crate::{Device, Error, Result, Stream, lock};
 
@@ -126,6 +127,9 @@ impl Table {
     }
 
     fn launch(&mut self, stream: &Stream, as_graph: bool) -> Result<()> {
+        if let Some(branch) = stream.branch() {
+            return branch.add("Table::run_on", Work::table(&stream.device(), self));
+        }
         let Self {
             device,
             shared,

@@ -2,6 +2,7 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::sync::atomic::{AtomicI64, Ordering};
 use std::sync::{Arc, Weak};
 
 use graphfuse::{Access, Buffer, Device, Entry, Pod};
@@ -17,22 +18,41 @@ tests! {
 struct Counting;
 
 thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
+thread_local!(static LIVE_HERE: Cell<i64> = const { Cell::new(0) });
+static LIVE: AtomicI64 = AtomicI64::new(0);
+
+fn count(bytes: i64) {
+    LIVE_HERE.set(LIVE_HERE.get() + bytes);
+    LIVE.fetch_add(bytes, Ordering::Relaxed);
+}
+
+/// The bytes allocated and not freed: by the whole process, or by this thread alone.
+pub fn live_bytes(everywhere: bool) -> i64 {
+    if everywhere {
+        LIVE.load(Ordering::Relaxed)
+    } else {
+        LIVE_HERE.get()
+    }
+}
 
 // SAFETY: it passes every call on.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        count(layout.size() as i64);
         // SAFETY: passed on to the caller.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        count(layout.size() as i64);
         // SAFETY: passed on to the caller.
         unsafe { System.alloc_zeroed(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        count(-(layout.size() as i64));
         // SAFETY: passed on to the caller.
         unsafe { System.dealloc(pointer, layout) }
     }

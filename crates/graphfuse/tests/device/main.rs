@@ -18,6 +18,7 @@ mod blocks;
 mod capture;
 #[cfg(feature = "cudarc")]
 mod cudarc;
+mod graphs;
 mod lifetimes;
 mod live;
 mod memory;
@@ -33,6 +34,15 @@ const MODULES: &[&[Test]] = &[
     capture::TESTS,
     #[cfg(feature = "cudarc")]
     cudarc::TESTS,
+    graphs::captures::TESTS,
+    graphs::control::TESTS,
+    graphs::hosts::TESTS,
+    graphs::kernels::TESTS,
+    graphs::lifetimes::TESTS,
+    graphs::nodes::TESTS,
+    graphs::order::TESTS,
+    graphs::random::TESTS,
+    graphs::updates::TESTS,
     lifetimes::TESTS,
     live::kinds::TESTS,
     live::memory::TESTS,

@@ -1,0 +1,187 @@
+//! Running a graph on the calling thread, one node at a time.
+#![allow(unsafe_code)]
+
+use std::ptr::with_exposed_provenance_mut;
+use std::sync::Arc;
+
+use graphfuse_plan::graph::{Condition, Kind};
+use graphfuse_plan::{NodeId, Op, Waves, order};
+
+use crate::graph::{Addresses, Item, Payload, View, Word, guarded};
+use crate::memory::Allocation;
+use crate::{Device, Error, ErrorKind, Result};
+
+/// What an allocation node's bytes start as, so that code which counts on zeros fails here too.
+const POISON: u8 = 0xa5;
+/// With fewer bytes, a batch is done before its waves would be sorted and its threads woken.
+const WAVES_FROM: u64 = 4 << 20;
+
+#[derive(Default)]
+pub(crate) struct Runner {
+    /// The seed of the next shuffle.
+    seed: Option<u64>,
+    addresses: Addresses,
+    /// What allocation nodes have allocated, by its real address.
+    allocated: std::collections::HashMap<u64, Arc<Allocation>>,
+}
+
+impl Runner {
+    pub fn new(seed: Option<u64>) -> Self {
+        // Spread out, so that neighbouring seeds share no orders.
+        let seed = seed.map(|seed| seed.wrapping_mul(0x9e37_79b9_7f4a_7c15));
+        Self {
+            seed,
+            ..Self::default()
+        }
+    }
+
+    /// It stops at the first node that fails.
+    ///
+    /// # Safety
+    /// The view must be of an outermost graph for the CPU, whose memory is locked.
+    pub unsafe fn run(&mut self, view: View<'_>) -> Result<()> {
+        // SAFETY: passed on to the caller. Edges keep each use of scratch memory inside its life.
+        let outcome = unsafe { self.level(view) };
+        self.allocated.clear();
+        outcome
+    }
+
+    /// # Safety
+    /// The memory that the view uses must be locked, or allocated by this.
+    unsafe fn level(&mut self, view: View<'_>) -> Result<()> {
+        let order = match &mut self.seed {
+            Some(seed) => order::shuffled(view.plan, std::mem::replace(seed, seed.wrapping_add(1))),
+            None => order::topological(view.plan),
+        };
+        for id in order.expect("cycles are refused") {
+            // SAFETY: passed on to the caller.
+            unsafe { self.node(view, id) }.map_err(|error| view.blame(id, error))?;
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for [`level`](Self::level).
+    unsafe fn node(&mut self, view: View<'_>, id: NodeId) -> Result<()> {
+        let (node, item) = view.node(id);
+        // SAFETY: passed on to the caller.
+        unsafe {
+            match (&node.kind, item.map(|item| &item.payload)) {
+                _ if !node.enabled => Ok(()),
+                (Kind::Child(_), _) => self.level(view.body(id, 0)),
+                (Kind::Conditional(it), Some(&Payload::Conditional { value, .. })) => loop {
+                    let value = read(self.addresses.real(value), size_of::<u32>()) as usize;
+                    let body = match it.condition {
+                        Condition::Switch => value,
+                        Condition::If | Condition::While => usize::from(value == 0),
+                    };
+                    if body >= it.bodies.len() {
+                        break Ok(());
+                    }
+                    self.level(view.body(id, body))?;
+                    if it.condition != Condition::While {
+                        break Ok(());
+                    }
+                },
+                (kind, _) => self.leaf(kind, item),
+            }
+        }
+    }
+
+    /// Runs a node that has no bodies.
+    ///
+    /// # Safety
+    /// As for [`level`](Self::level).
+    pub unsafe fn leaf(&mut self, kind: &Kind, item: Option<&Item>) -> Result<()> {
+        let memory = || &item.expect("it has a payload").memory[0];
+        // SAFETY: passed on to the caller.
+        unsafe {
+            match item.map_or(&Payload::Ops, |item| &item.payload) {
+                Payload::Ops => run_ops(&self.addresses.ops(kind.ops())),
+                Payload::Solid(solid) => run_ops(&self.addresses.ops(&solid.layers)),
+                Payload::Table(table) => table.run_on_cpu(),
+                Payload::Kernel(call) => {
+                    let arguments = self.addresses.arguments(&call.arguments);
+                    guarded("the CPU twin", || call.run_on_cpu(&arguments)).map_err(|error| {
+                        error.at(format_args!("kernel {:?}", call.function.name))
+                    })?;
+                }
+                Payload::Host(host) => host.run_on_cpu()?,
+                Payload::Record(event) => event.record_on_cpu(),
+                Payload::Wait(_) | Payload::Empty => {}
+                Payload::Alloc => {
+                    let bytes = memory().bytes.max(1) as usize;
+                    let real = Allocation::new(Device::cpu().state, bytes, false)?;
+                    with_exposed_provenance_mut::<u8>(real.start as usize)
+                        .write_bytes(POISON, bytes);
+                    self.addresses.set(memory().start, real.start);
+                    self.allocated.insert(real.start, real);
+                }
+                Payload::Free => _ = self.allocated.remove(&self.addresses.real(memory().start)),
+                Payload::MemOps(words) => {
+                    for (index, word) in words.iter().enumerate() {
+                        mem_op(word, self.addresses.real(word.address))
+                            .map_err(|error| error.at_entry(index))?;
+                    }
+                }
+                Payload::Child(_)
+                | Payload::Conditional { .. }
+                | Payload::Imported(_)
+                | Payload::Semaphore(_) => unreachable!("these have bodies, or need a GPU"),
+            }
+        }
+        Ok(())
+    }
+}
+
+/// # Safety
+/// As for [`super::run`].
+unsafe fn run_ops(ops: &[Op]) {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        match ops.iter().map(|op| op.dst().bytes()).sum::<u64>() < WAVES_FROM {
+            true => ops.iter().for_each(|op| super::run_one(op)),
+            false => super::run(ops, &Waves::new(ops)),
+        }
+    }
+}
+
+/// # Safety
+/// The 4 or 8 bytes must be live, aligned and locked.
+unsafe fn read(address: u64, bytes: usize) -> u64 {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        match bytes {
+            4 => with_exposed_provenance_mut::<u32>(address as usize)
+                .read()
+                .into(),
+            _ => with_exposed_provenance_mut::<u64>(address as usize).read(),
+        }
+    }
+}
+
+/// # Safety
+/// As for [`read`].
+unsafe fn mem_op(word: &Word, address: u64) -> Result<()> {
+    // SAFETY: passed on to the caller.
+    let found = unsafe { read(address, word.bytes) };
+    match word.until {
+        // SAFETY: passed on to the caller.
+        None => unsafe {
+            with_exposed_provenance_mut::<u8>(address as usize)
+                .copy_from(word.value.to_le_bytes().as_ptr(), word.bytes);
+        },
+        Some(until) if !word.accepts(found) => {
+            return Err(Error::new(
+                ErrorKind::Busy,
+                format_args!(
+                    "the wait for {until:?} {:#x} would never end: the word is {found:#x}, and the CPU runs nothing else meanwhile",
+                    word.value
+                ),
+                "launch the work that writes the word first",
+            ));
+        }
+        Some(_) => {}
+    }
+    Ok(())
+}

@@ -1,0 +1,192 @@
+//! Nodes made of another library's handles.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+use std::sync::{Arc, Mutex};
+
+use graphfuse_plan::graph::Kind;
+use graphfuse_plan::{Plan, Source};
+use graphfuse_sys::*;
+
+use crate::cuda::{Context, RawGraph, Retiring};
+use crate::graph::{Payload, Work};
+use crate::memory::{Allocation, Held};
+use crate::{CapturedGraph, Device, Error, Result, live, lock};
+
+/// A captured or imported graph. The mutexes make it `Sync`.
+pub(crate) struct Imported {
+    /// With whether it has been optimised.
+    graph: Mutex<(RawGraph, bool)>,
+    _owner: Mutex<Box<dyn Send>>,
+}
+
+pub(crate) struct Semaphore {
+    pub(super) raw: CUexternalSemaphore,
+    pub(super) value: u64,
+    pub(super) signals: bool,
+    _owner: Mutex<Box<dyn Send>>,
+}
+
+impl Imported {
+    /// Lends the graph, which is first optimised if `optimise` asks for that.
+    pub(super) fn with_graph<R>(
+        &self,
+        optimise: bool,
+        lend: impl FnOnce(CUgraph) -> Result<R>,
+    ) -> Result<R> {
+        let (graph, optimised) = &mut *lock(&self.graph);
+        if optimise && !*optimised {
+            // SAFETY: the graph is ours, and locked.
+            unsafe { CapturedGraph::from_raw(graph.raw.0, ()) }?.optimise()?;
+            *optimised = true;
+        }
+        lend(graph.raw)
+    }
+
+    /// Whether the driver may be asked to put this in place of `old`. It accepts some changes to a
+    /// fill's shape that it then gets wrong: see `Command::can_replace`.
+    pub(super) fn has_fills_of(&self, old: &Self, optimise: bool) -> Result<bool> {
+        // SAFETY: the graph is ours, and locked.
+        let shapes = |graph| Ok(fill_shapes(&unsafe { live::read(graph) }?.input.plan));
+        let (new, old) = (
+            self.with_graph(optimise, shapes)?,
+            old.with_graph(optimise, shapes)?,
+        );
+        Ok(new == old && !new.contains(&None))
+    }
+}
+
+/// Each fill's element size, row, rows and pitch, where those are known.
+fn fill_shapes(plan: &Plan) -> Vec<Option<(u8, [u64; 3])>> {
+    let shapes = |kind: &Kind| match kind {
+        Kind::OpaqueFill(_) => vec![None],
+        Kind::Transfer(transfer) => match (transfer.op.source(), transfer.op.dst()) {
+            (Source::Value { element_size, .. }, dst) => {
+                vec![Some((element_size, [dst.row(), dst.rows(), dst.pitch()]))]
+            }
+            (Source::Memory(_), _) => Vec::new(),
+        },
+        other => other.bodies().iter().flat_map(fill_shapes).collect(),
+    };
+    plan.nodes
+        .iter()
+        .flat_map(|node| shapes(&node.kind))
+        .collect()
+}
+
+fn context_for(device: &Device, raw: *mut c_void, what: &str) -> Result<&'static Context> {
+    if raw.is_null() {
+        return Err(Error::invalid(
+            format_args!("the {what} handle is null"),
+            "check that the call which made it succeeded",
+        ));
+    }
+    device.context().ok_or_else(|| {
+        Error::invalid(
+            format_args!("a CUDA {what} cannot run on the CPU"),
+            "open the GPU that it belongs to",
+        )
+    })
+}
+
+/// The driver can neither clone a graph with these nodes nor make it a child.
+///
+/// # Safety
+/// The graph must be live, and not in use on another thread.
+unsafe fn refuse_unclonable(driver: &Driver, graph: CUgraph) -> Result<()> {
+    let mut count = 0;
+    // SAFETY: passed on to the caller. The list has the room that we state.
+    unsafe {
+        driver.cuGraphGetNodes(graph, null_mut(), &mut count)?;
+        let mut nodes = vec![CUgraphNode::NULL; count];
+        if count > 0 {
+            driver.cuGraphGetNodes(graph, nodes.as_mut_ptr(), &mut count)?;
+        }
+        for (index, node) in nodes.into_iter().enumerate() {
+            let mut kind = CUgraphNodeType::default();
+            driver.cuGraphNodeGetType(node, &mut kind)?;
+            let what = match kind {
+                CU_GRAPH_NODE_TYPE_MEM_ALLOC | CU_GRAPH_NODE_TYPE_MEM_FREE => "allocates or frees",
+                CU_GRAPH_NODE_TYPE_CONDITIONAL => "is a conditional",
+                _ => continue,
+            };
+            return Err(Error::invalid(
+                format_args!(
+                    "its node {index} {what}, so the driver cannot put it inside another graph"
+                ),
+                "give the library its workspace beforehand, or run the graph on its own as a CapturedGraph",
+            ));
+        }
+    }
+    Ok(())
+}
+
+impl Work {
+    /// # Safety
+    /// As for [`Graph::import`](crate::Graph::import).
+    pub unsafe fn import(device: &Device, raw: *mut c_void, owner: Box<dyn Send>) -> Result<Self> {
+        let context = context_for(device, raw, "graph")?;
+        let (driver, mut clone) = (context.enter_relaxed()?, CUgraph::NULL);
+        // SAFETY: passed on to the caller.
+        unsafe {
+            refuse_unclonable(&driver, CUgraph(raw))?;
+            driver.cuGraphClone(&mut clone, CUgraph(raw))?;
+        }
+        Self::imported(
+            RawGraph {
+                context,
+                raw: clone,
+            },
+            owner,
+            Vec::new(),
+        )
+    }
+
+    /// `memory` must have all of the graph's that safe code can lend as a slice.
+    pub fn imported(
+        graph: RawGraph,
+        owner: Box<dyn Send>,
+        memory: Vec<Arc<Allocation>>,
+    ) -> Result<Self> {
+        let context = graph.context;
+        // SAFETY: the graph is ours.
+        unsafe { refuse_unclonable(&*context.enter_relaxed()?, graph.raw) }?;
+        let imported = Imported {
+            graph: Mutex::new((graph, false)),
+            _owner: Mutex::new(owner),
+        };
+        let payload = Payload::Imported(Arc::new(Retiring::new(Some(context), imported)));
+        let memory = Held::from_iter(memory).all().into();
+        Ok(Self::new(
+            Kind::Other("captured graph".into()),
+            payload,
+            memory,
+        ))
+    }
+
+    /// # Safety
+    /// As for [`Graph::signal_semaphore`](crate::Graph::signal_semaphore).
+    pub unsafe fn semaphore(
+        device: &Device,
+        raw: *mut c_void,
+        value: u64,
+        signals: bool,
+        owner: Box<dyn Send>,
+    ) -> Result<Self> {
+        let context = context_for(device, raw, "semaphore")?;
+        let semaphore = Semaphore {
+            raw: CUexternalSemaphore(raw),
+            value,
+            signals,
+            _owner: Mutex::new(owner),
+        };
+        let kind = if signals {
+            Kind::SemaphoreSignal
+        } else {
+            Kind::SemaphoreWait
+        };
+        let payload = Payload::Semaphore(Arc::new(Retiring::new(Some(context), semaphore)));
+        Ok(Self::new(kind, payload, Vec::new()))
+    }
+}

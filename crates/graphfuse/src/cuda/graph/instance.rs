@@ -1,0 +1,365 @@
+//! An instantiated graph that follows the changes to its optimised plan.
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::borrow::Cow;
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+
+use graphfuse_plan::Op;
+use graphfuse_plan::graph::{Kind, Node, NodePath};
+use graphfuse_sys::*;
+
+use super::lower::{Lowered, Spot, Style, lower};
+use super::params;
+use super::transfers::Launches;
+use crate::cuda::{Context, Exec, Lane, Lowering, keep_alive};
+use crate::graph::{Item, Payload, View};
+use crate::kernel::Call;
+use crate::{Error, ErrorKind, Result};
+
+pub(crate) struct Instance {
+    context: &'static Context,
+    /// Before `lowered`, which holds what it points at.
+    exec: Exec,
+    lowered: Lowered,
+    style: Style,
+    /// Batches whose entries have changed. Many updates then cost one new table, at the next launch.
+    outdated: Vec<NodePath>,
+    /// Whether an update may have been half made, so that it must be instantiated again before a launch.
+    spoilt: bool,
+    /// Where it last ran, and whether an earlier instance did that.
+    last: Option<(Arc<Lane>, bool)>,
+}
+
+/// What becomes of one node of the optimised plan.
+pub(crate) enum Edit<'a> {
+    Enable(&'a Item, bool),
+    Replace {
+        node: &'a Node,
+        item: &'a Item,
+        old: &'a Payload,
+    },
+    /// One of the optimiser's batches gets these entries.
+    Fused(&'a dyn Fn() -> Cow<'a, [Op]>),
+}
+
+pub(crate) fn launched_in_capture() -> Error {
+    Error::new(
+        ErrorKind::Busy,
+        "a graph cannot be launched on a stream that is being captured",
+        "make it a child of the outer graph, or give another library its to_raw",
+    )
+}
+
+fn cannot(what: &str) -> Error {
+    Error::plain(
+        ErrorKind::Driver,
+        format!("the driver cannot {what} in an instance"),
+    )
+}
+
+fn instantiate(context: &'static Context, view: View<'_>, style: Style) -> Result<(Exec, Lowered)> {
+    let driver = context.enter_relaxed()?;
+    let (graph, lowered) = lower(context, view, style)?;
+    let flags = if lowered.has_priorities {
+        CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY
+    } else {
+        0
+    };
+    let exec = graph.instantiate(flags.into())?;
+    // SAFETY: the nodes are those of the instance's graph.
+    let disable = |&node| unsafe { driver.cuGraphNodeSetEnabled(exec.raw, node, 0) };
+    match lowered.disabled.iter().try_for_each(disable) {
+        Ok(()) => Ok((exec, lowered)),
+        Err(_) => instantiate(
+            context,
+            view,
+            Style {
+                omit_disabled: true,
+                ..style
+            },
+        ),
+    }
+}
+
+#[inline]
+fn spot<'a>(spots: &'a mut [Spot], at: &NodePath) -> Option<&'a mut Spot> {
+    let mut spots = spots;
+    for &(id, body) in &at.within {
+        let Spot::Bodies(bodies) = &mut spots[id.index()] else {
+            return None;
+        };
+        spots = &mut bodies[body as usize];
+    }
+    spots.get_mut(at.node.index())
+}
+
+impl Instance {
+    pub fn new(context: &'static Context, view: View<'_>, style: Style) -> Result<Self> {
+        let (exec, lowered) = instantiate(context, view, style)?;
+        Ok(Self {
+            context,
+            exec,
+            lowered,
+            style,
+            outdated: Vec::new(),
+            spoilt: false,
+            last: None,
+        })
+    }
+
+    /// Follows another view. After an error it still follows the old one.
+    pub fn rebuild(&mut self, view: View<'_>) -> Result<()> {
+        (self.exec, self.lowered) = instantiate(self.context, view, self.style)?;
+        self.outdated.clear();
+        self.spoilt = false;
+        self.last = self.last.take().map(|(lane, _)| (lane, true));
+        Ok(())
+    }
+
+    /// A new graph that owns `uses`, which must hold all that the view's payloads point at.
+    pub fn export(&self, view: View<'_>, uses: Arc<dyn Any + Send + Sync>) -> Result<CUgraph> {
+        let style = Style {
+            omit_disabled: true,
+            exported: true,
+            ..self.style
+        };
+        let (graph, lowered) = lower(self.context, view, style)?;
+        // SAFETY: the graph is ours.
+        unsafe {
+            keep_alive(
+                &*self.context.enter_relaxed()?,
+                graph.raw,
+                Arc::new((uses, lowered)),
+            )
+        }?;
+        Ok(ManuallyDrop::new(graph).raw)
+    }
+
+    /// # Safety
+    /// It must follow `view`, whose memory is locked.
+    #[inline]
+    pub unsafe fn launch(&mut self, view: View<'_>, lane: &Arc<Lane>) -> Result<()> {
+        if self.spoilt || !self.outdated.is_empty() {
+            self.catch_up(view)?;
+        }
+        static NOTHING: std::sync::LazyLock<Arc<()>> = std::sync::LazyLock::new(Arc::default);
+        lane.submit(&NOTHING, |queue| {
+            if queue.capturing {
+                return Err(launched_in_capture());
+            }
+            if !matches!(&self.last, Some((last, false)) if Arc::ptr_eq(last, lane)) {
+                // The driver orders the launches of one instance, but knows nothing of the one before.
+                if let Some((last, true)) = &self.last {
+                    last.precede(queue)?;
+                }
+                self.last = Some((lane.clone(), false));
+            }
+            // SAFETY: the view's items and `lowered` hold all that the nodes point at, and retire it.
+            unsafe { self.exec.launch(queue) }
+        })
+    }
+
+    #[cold]
+    fn catch_up(&mut self, view: View<'_>) -> Result<()> {
+        let _entered = self.context.enter_relaxed()?;
+        while let Some(at) = self.outdated.pop().filter(|_| !self.spoilt) {
+            let inner =
+                (at.within.iter()).fold(view, |view, &(id, body)| view.body(id, body as usize));
+            let ops = match inner.node(at.node) {
+                (
+                    _,
+                    Some(Item {
+                        payload: Payload::Solid(solid),
+                        ..
+                    }),
+                ) => &solid.layers,
+                (node, _) => node.kind.ops(),
+            };
+            self.spoilt = self.set_ops(&at, ops, false, Lowering::OneKernel).is_err();
+        }
+        if self.spoilt {
+            self.rebuild(view)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Gives a kernel's node new values, and nothing else.
+    #[inline]
+    pub fn set_arguments(&mut self, at: &NodePath, call: &Call) -> Result<()> {
+        let Some(&mut Spot::Node(node)) = spot(&mut self.lowered.spots, at) else {
+            return Err(cannot("update a node that was left out"));
+        };
+        let driver = self.context.enter()?;
+        params::with_kernel(call, &self.lowered.addresses, |params| {
+            // SAFETY: the node is this instance's, and the driver copies the parameters.
+            Ok(unsafe { driver.cuGraphExecKernelNodeSetParams(self.exec.raw, node, params) }?)
+        })
+    }
+
+    /// After an error, it goes on following the plan as it was, if need be by instantiating it again.
+    pub fn edit(&mut self, at: &NodePath, edit: Edit<'_>) -> Result<()> {
+        let _entered = self.context.enter()?;
+        let outcome = match edit {
+            Edit::Enable(item, enabled) => self.enable(at, item, enabled),
+            Edit::Replace { node, item, old } => self.replace(at, node, item, old),
+            Edit::Fused(ops) => {
+                let outcome = self.change_ops(at, ops, false);
+                self.style.flexible |= outcome.is_err();
+                outcome
+            }
+        };
+        self.spoilt |= outcome.is_err();
+        outcome
+    }
+
+    fn enable(&mut self, at: &NodePath, item: &Item, enabled: bool) -> Result<()> {
+        let (driver, exec) = (self.context.driver, self.exec.raw);
+        match (&item.payload, spot(&mut self.lowered.spots, at)) {
+            (Payload::Empty, _) => Ok(()),
+            (Payload::Host(_), _) => self.set_node(at, &item.payload, enabled),
+            (
+                Payload::Ops | Payload::Solid(_) | Payload::Table(_) | Payload::Kernel(_),
+                Some(spot),
+            ) if !spot.nodes().is_empty()
+                && !self.lowered.programmatic.contains(&spot.nodes()[0]) =>
+            {
+                // SAFETY: the nodes are this instance's.
+                let set =
+                    |&node| unsafe { driver.cuGraphNodeSetEnabled(exec, node, enabled.into()) };
+                Ok(spot.nodes().iter().try_for_each(set)?)
+            }
+            (payload, _) => Err(cannot(&format!(
+                "enable or disable this node, {},",
+                payload.noun()
+            ))),
+        }
+    }
+
+    fn replace(&mut self, at: &NodePath, node: &Node, item: &Item, old: &Payload) -> Result<()> {
+        match (&item.payload, old) {
+            (Payload::Ops, _) => self.change_ops(
+                at,
+                &|| node.kind.ops().into(),
+                matches!(node.kind, Kind::Transfer(_)),
+            ),
+            (Payload::Solid(solid), _) => self.change_ops(at, &|| solid.layers[..].into(), false),
+            (Payload::Table(table), _) => self.set_launches(at, Launches::of_table(table)),
+            (Payload::Kernel(new), Payload::Kernel(old))
+                if !new.launch.has_attributes_of(&old.launch) =>
+            {
+                Err(cannot(
+                    "change a kernel's cluster, priority or being cooperative",
+                ))
+            }
+            (Payload::Imported(new), Payload::Imported(old))
+                if !new.has_fills_of(old, self.style.optimise)? =>
+            {
+                Err(cannot(
+                    "change the number or shapes of a captured graph's fills",
+                ))
+            }
+            (Payload::Kernel(call), _) => self.set_arguments(at, call),
+            (payload, _) => self.set_node(at, payload, node.enabled),
+        }
+    }
+
+    fn set_node(&mut self, at: &NodePath, payload: &Payload, enabled: bool) -> Result<()> {
+        let Some(&mut Spot::Node(node)) = spot(&mut self.lowered.spots, at) else {
+            return Err(cannot("update a node that was left out"));
+        };
+        let driver = self.context.enter_relaxed()?;
+        let set = |params: &mut _| {
+            // SAFETY: the node is this instance's, and the driver copies the parameters.
+            Ok(unsafe { driver.cuGraphExecNodeSetParams(self.exec.raw, node, params) }?)
+        };
+        match payload {
+            Payload::Host(_) if !enabled => set(&mut params::idle_host()),
+            _ => params::with_node(
+                self.context,
+                payload,
+                &self.lowered.addresses,
+                self.style.optimise,
+                set,
+            ),
+        }
+    }
+
+    fn change_ops<'a>(
+        &mut self,
+        at: &NodePath,
+        ops: &dyn Fn() -> Cow<'a, [Op]>,
+        alone: bool,
+    ) -> Result<()> {
+        match spot(&mut self.lowered.spots, at) {
+            Some(Spot::Launches {
+                launches, outdated, ..
+            }) if launches.is_one_kernel() => {
+                if !std::mem::replace(outdated, true) {
+                    self.outdated.push(at.clone());
+                }
+                Ok(())
+            }
+            _ => self.set_ops(at, &ops(), alone, Lowering::Fastest),
+        }
+    }
+
+    fn set_ops(
+        &mut self,
+        at: &NodePath,
+        ops: &[Op],
+        alone: bool,
+        lowering: Lowering,
+    ) -> Result<()> {
+        let new = Launches::new(
+            self.context,
+            &self.lowered.addresses.ops(ops),
+            alone,
+            lowering,
+        )?;
+        self.set_launches(at, new)
+    }
+
+    fn set_launches(&mut self, at: &NodePath, new: Launches) -> Result<()> {
+        let Some(Spot::Launches {
+            nodes,
+            launches,
+            outdated,
+        }) = spot(&mut self.lowered.spots, at)
+        else {
+            return Err(cannot("update a 3D copy, or a node that did nothing,"));
+        };
+        let (commands, old) = (new.commands(), launches.commands());
+        if commands.len() != old.len()
+            || !commands
+                .iter()
+                .zip(old)
+                .all(|(new, old)| new.can_replace(old))
+        {
+            return Err(cannot(
+                "change a 2D shape, a node's kind or the number of launches",
+            ));
+        }
+        for (command, &node) in commands.iter().zip(&**nodes) {
+            // SAFETY: callers have entered the context, and the node is this instance's.
+            unsafe { command.replace(self.context, self.exec.raw, node) }?;
+        }
+        (*launches, *outdated) = (new, false);
+        Ok(())
+    }
+}
+
+impl Drop for Instance {
+    fn drop(&mut self) {
+        if !self.lowered.addresses.is_empty() {
+            let context = self.context;
+            // The driver would keep the allocation nodes' memory for the next graph.
+            context.retire(move || {
+                // SAFETY: it takes no pointer.
+                _ = unsafe { context.driver.cuDeviceGraphMemTrim(context.device) };
+            });
+        }
+    }
+}

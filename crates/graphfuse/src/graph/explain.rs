@@ -1,0 +1,77 @@
+//! Looking at a graph.
+
+use graphfuse_plan::dot::Dot;
+use graphfuse_plan::input::Input;
+use graphfuse_plan::{Plan, file, optimise, report};
+
+use super::{Executable, Graph, Level, order};
+use crate::{Error, ErrorKind, Report, Result};
+
+/// The allocations that the nodes use, named in the order of their first use.
+fn buffers(level: &Level) -> Vec<file::Buffer> {
+    let (mut seen, mut buffers) = (std::collections::HashSet::new(), Vec::new());
+    level.each_allocation(&mut |memory| {
+        if memory.bytes > 0 && seen.insert((memory.start, memory.bytes)) {
+            buffers.push(file::Buffer {
+                name: format!("buffer{}", buffers.len()),
+                bytes: memory.bytes,
+                from: None,
+                address: memory.start,
+            });
+        }
+    });
+    buffers
+}
+
+fn input(plan: Plan, level: &Level) -> Input {
+    let mut input = Input::from(plan);
+    input.buffers = buffers(level);
+    input
+}
+
+impl Graph {
+    fn ordered(&self) -> Result<Plan> {
+        let mut plan = self.plan.clone();
+        order::settle(&mut plan, &self.level, &self.scratch)?;
+        Ok(plan)
+    }
+
+    /// What the graph holds, what looks wrong in it, and what [`build`](Self::build) would make of it.
+    pub fn report(&self) -> Result<Report> {
+        let plan = self.ordered()?;
+        let optimised = optimise::optimise(&plan, &self.passes().into()).map_err(order::cycle)?;
+        Ok(report::explain(input(plan, &self.level), &optimised))
+    }
+
+    /// The nodes as given, with the edges between them, for Graphviz.
+    pub fn to_dot(&self) -> Result<String> {
+        Ok(Dot(&self.ordered()?).to_string())
+    }
+
+    /// A plan file for the `graphfuse` command, if the graph holds only fills and copies.
+    ///
+    /// Its buffers start as zeros: their contents are not written.
+    pub fn to_plan_file(&self) -> Result<String> {
+        file::write(&self.ordered()?, &buffers(&self.level))
+            .map_err(|refusal| Error::plain(ErrorKind::Invalid, refusal.0.join("\n")))
+    }
+}
+
+impl Executable {
+    /// What the graph holds now, what the optimiser has made of it and what looks wrong in it.
+    pub fn report(&self) -> Report {
+        report::explain(input(self.plan.clone(), &self.level), &self.optimised)
+    }
+
+    /// Why the checker refused the optimiser's work, if it did. The graph then runs as it was given.
+    ///
+    /// This is a fault in graphfuse, not in the graph. The [report](Self::report) warns of it too.
+    pub fn objection(&self) -> Option<String> {
+        self.optimised.objection.as_ref().map(ToString::to_string)
+    }
+
+    /// The nodes that run, after optimising, for Graphviz.
+    pub fn to_dot(&self) -> String {
+        Dot(&self.optimised.plan).to_string()
+    }
+}

@@ -1,0 +1,163 @@
+//! What a plan leaves out: each node's arguments, closures and memory.
+
+use std::sync::Arc;
+
+use graphfuse_plan::NodeId;
+use graphfuse_plan::graph::{Edge, NodePath};
+
+use super::host::Host;
+use super::mem_op::Word;
+use super::volume::Solid;
+use crate::cuda::{Imported, Retiring, Semaphore};
+use crate::kernel::Call;
+use crate::memory::Allocation;
+use crate::{Event, table};
+
+/// One graph, child or body. It runs parallel to a plan.
+#[derive(Clone)]
+pub(crate) struct Level {
+    /// What its nodes' handles know it by.
+    pub id: u64,
+    pub items: Vec<Item>,
+    /// The edges that the user gave.
+    pub edges: Vec<Edge>,
+    pub infers_order: bool,
+}
+
+/// It keeps alive all that its node points at, in values that wait for launches in flight.
+#[derive(Clone)]
+pub(crate) struct Item {
+    pub payload: Payload,
+    /// Its own, without that of its bodies.
+    pub memory: Vec<Arc<Allocation>>,
+    /// Whether its fills and copies run as one kernel, because the driver once refused to update them.
+    pub flexible: bool,
+}
+
+#[derive(Clone)]
+pub(crate) enum Payload {
+    /// The plan has them.
+    Ops,
+    Solid(Arc<Solid>),
+    Table(Arc<table::Shared>),
+    Kernel(Call),
+    Host(Arc<Retiring<Host>>),
+    Child(Box<Level>),
+    Imported(Arc<Retiring<Imported>>),
+    Conditional {
+        value: u64,
+        bodies: Vec<Level>,
+    },
+    Empty,
+    Record(Event),
+    Wait(Event),
+    /// Its memory is what it allocates.
+    Alloc,
+    /// Its memory is what it frees.
+    Free,
+    MemOps(Vec<Word>),
+    Semaphore(Arc<Retiring<Semaphore>>),
+}
+
+impl Payload {
+    /// What messages call it. An update replaces a node only by one with the same noun.
+    pub fn noun(&self) -> &'static str {
+        match self {
+            Self::Ops | Self::Solid(_) => "a fill, copy or batch",
+            Self::Table(_) => "a table",
+            Self::Kernel(_) => "a kernel",
+            Self::Host(_) => "a host closure",
+            Self::Child(_) | Self::Imported(_) => "a child graph or capture",
+            Self::Conditional { .. } => "a conditional",
+            Self::Empty => "an empty node",
+            Self::Record(_) => "an event record",
+            Self::Wait(_) => "an event wait",
+            Self::Alloc => "an allocation",
+            Self::Free => "a free",
+            Self::MemOps(_) => "a list of memory operations",
+            Self::Semaphore(_) => "an external semaphore",
+        }
+    }
+
+    pub fn bodies(&self) -> &[Level] {
+        match self {
+            Self::Child(body) => std::slice::from_ref(body),
+            Self::Conditional { bodies, .. } => bodies,
+            _ => &[],
+        }
+    }
+
+    fn bodies_mut(&mut self) -> &mut [Level] {
+        match self {
+            Self::Child(body) => std::slice::from_mut(body),
+            Self::Conditional { bodies, .. } => bodies,
+            _ => &mut [],
+        }
+    }
+
+    /// How many levels it holds, one within another.
+    pub fn depth(&self) -> usize {
+        let inner = |body: &Level| body.items.iter().map(|item| item.payload.depth()).max();
+        let depths = self
+            .bodies()
+            .iter()
+            .map(|body| 1 + inner(body).unwrap_or(0));
+        depths.max().unwrap_or(0)
+    }
+}
+
+impl Item {
+    /// Visits its memory and its bodies'. An allocation may come more than once.
+    pub fn each_allocation<'a>(&'a self, visit: &mut impl FnMut(&'a Arc<Allocation>)) {
+        self.memory.iter().for_each(&mut *visit);
+        for body in self.payload.bodies() {
+            body.each_allocation(visit);
+        }
+    }
+}
+
+impl Level {
+    pub fn each_allocation<'a>(&'a self, visit: &mut impl FnMut(&'a Arc<Allocation>)) {
+        for item in &self.items {
+            item.each_allocation(visit);
+        }
+    }
+
+    /// Visits every level inside this one, with the way to it.
+    pub fn each_inner(
+        &self,
+        way: &mut Vec<(NodeId, u32)>,
+        visit: &mut impl FnMut(&Self, &[(NodeId, u32)]),
+    ) {
+        for (id, item) in (0..).zip(&self.items) {
+            for (index, body) in (0..).zip(item.payload.bodies()) {
+                way.push((NodeId(id), index));
+                visit(body, way);
+                body.each_inner(way, visit);
+                way.pop();
+            }
+        }
+    }
+}
+
+impl std::ops::Index<&NodePath> for Level {
+    type Output = Item;
+
+    #[inline]
+    fn index(&self, path: &NodePath) -> &Item {
+        let level = (path.within.iter()).fold(self, |level, &(id, body)| {
+            &level.items[id.index()].payload.bodies()[body as usize]
+        });
+        &level.items[path.node.index()]
+    }
+}
+
+impl std::ops::IndexMut<&NodePath> for Level {
+    #[inline]
+    fn index_mut(&mut self, path: &NodePath) -> &mut Item {
+        let level = (path.within.iter()).fold(self, |level, &(id, body)| {
+            &mut level.items[id.index()].payload.bodies_mut()[body as usize]
+        });
+        &mut level.items[path.node.index()]
+    }
+}

@@ -1,0 +1,128 @@
+//! Writing a word of memory, and waiting for one.
+
+use std::fmt;
+
+use bytemuck::Pod;
+use graphfuse_plan::graph::{Kind, Place};
+
+use super::{Payload, Work};
+use crate::memory::Window;
+use crate::{Buffer, Device, Error, Result};
+
+/// The driver's limit for one node.
+const MOST_OPS: usize = 255;
+
+/// One step of [`Graph::mem_ops`](crate::Graph::mem_ops), on a buffer of one 4- or 8-byte element.
+#[derive(Clone)]
+#[doc(alias = "cuStreamBatchMemOp")]
+pub struct MemOp {
+    window: Window,
+    word: Word,
+}
+
+/// What a [`MemOp::wait`] waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Until {
+    /// The word equals the value.
+    Equal,
+    /// The word minus the value, as a signed number, is not negative. A counter may so wrap round.
+    AtLeast,
+    /// The word has one of the value's bits.
+    AnyBit,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Word {
+    pub address: u64,
+    pub bytes: usize,
+    pub value: u64,
+    /// `None` for a write.
+    pub until: Option<Until>,
+}
+
+impl MemOp {
+    /// Writes `value`, once all earlier writes are visible.
+    pub fn write<T: Pod>(word: impl AsRef<Buffer<T>>, value: T) -> Self {
+        Self::new(word.as_ref(), value, None)
+    }
+
+    /// Holds back later nodes until the word compares so with `value`.
+    pub fn wait<T: Pod>(word: impl AsRef<Buffer<T>>, until: Until, value: T) -> Self {
+        Self::new(word.as_ref(), value, Some(until))
+    }
+
+    fn new<T: Pod>(buffer: &Buffer<T>, value: T, until: Option<Until>) -> Self {
+        let bytes = bytemuck::bytes_of(&value).iter().rev();
+        let word = Word {
+            address: buffer.address(),
+            bytes: size_of::<T>(),
+            value: bytes.fold(0, |value, &byte| value << 8 | u64::from(byte)),
+            until,
+        };
+        let window = buffer.window.clone();
+        Self { window, word }
+    }
+
+    fn check(&self, device: &Device) -> Result<()> {
+        let Word {
+            address,
+            bytes,
+            until,
+            ..
+        } = self.word;
+        self.window.require_usable(device, until.is_none())?;
+        if !matches!(bytes, 4 | 8) || self.window.bytes() != bytes || address % bytes as u64 != 0 {
+            return Err(Error::invalid(
+                format_args!(
+                    "the buffer has {} elements of {bytes} bytes at {address:#x}, but a word is one aligned element of 4 or 8",
+                    self.window.bytes() / bytes
+                ),
+                "pass slice(i..=i) of a buffer of u32 or u64",
+            ));
+        }
+        if self.window.allocation.place == Place::Managed {
+            return Err(Error::invalid(
+                "the driver has no memory operations on managed memory",
+                "use a buffer from alloc or alloc_pinned",
+            ));
+        }
+        Ok(())
+    }
+}
+
+impl Word {
+    /// Whether a wait is over, with `found` in memory.
+    pub fn accepts(&self, found: u64) -> bool {
+        match self.until {
+            Some(Until::Equal) => found == self.value,
+            Some(Until::AtLeast) => found.wrapping_sub(self.value) >> (8 * self.bytes - 1) & 1 == 0,
+            Some(Until::AnyBit) => found & self.value != 0,
+            None => true,
+        }
+    }
+}
+
+impl Work {
+    pub fn mem_ops(device: &Device, ops: impl IntoIterator<Item = MemOp>) -> Result<Self> {
+        let (mut words, mut memory) = (Vec::new(), Vec::new());
+        for (index, op) in ops.into_iter().take(MOST_OPS + 1).enumerate() {
+            op.check(device).map_err(|error| error.at_entry(index))?;
+            words.push(op.word);
+            memory.push(op.window.allocation);
+        }
+        if !(1..=MOST_OPS).contains(&words.len()) {
+            return Err(Error::invalid(
+                format_args!("a node has 1 to {MOST_OPS} memory operations"),
+                "split a longer list over several nodes",
+            ));
+        }
+        Ok(Self::new(Kind::MemOps, Payload::MemOps(words), memory))
+    }
+}
+
+impl fmt::Debug for MemOp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.word.fmt(f)
+    }
+}

@@ -1,0 +1,290 @@
+//! Changing one node of a graph that has been optimised and instantiated.
+//!
+//! In order of cost: patch the instance; order and optimise again, and patch it if that gave the same
+//! shape; instantiate again. Each step works on copies until it has succeeded.
+
+use std::borrow::Cow;
+use std::mem::{replace, swap};
+use std::sync::Arc;
+
+use graphfuse_plan::graph::{Kind, Node as PlanNode, NodePath};
+use graphfuse_plan::optimise::{Change, Fate, Optimised};
+
+use super::executable::{Backend, prepare};
+use super::{Executable, Node, Payload, View, Work, scratch, stranger, work};
+use crate::cuda::Edit;
+use crate::{Error, Kernel, Launch, Result, Signature};
+
+/// How an update took effect.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Update {
+    /// The instance was changed where it stood.
+    InPlace,
+    /// The graph was instantiated again, which takes about as long as building it did, for this reason.
+    Rebuilt(String),
+}
+
+const NEW_ORDER: &str =
+    "the node now depends on other nodes than before, or a rewrite relied on it";
+const NEW_BODIES: &str = "the graphs inside a node were replaced";
+
+impl Executable {
+    /// Replaces `node` as [`Graph::kernel`](crate::Graph::kernel) would have added it.
+    ///
+    /// It is quickest where only values change, not the kernel, its launch or its buffers.
+    pub fn kernel<S: Signature>(
+        &mut self,
+        node: Node,
+        kernel: &Kernel<S>,
+        launch: Launch,
+        args: S::Args<'_>,
+    ) -> Result<Update> {
+        let path = self.path(node)?;
+        let item = &mut self.level[&path];
+        if let Payload::Kernel(call) = &mut item.payload
+            && Arc::ptr_eq(&call.function, &kernel.function)
+            && call.launch == launch
+            && call
+                .arguments
+                .repack::<S>(&item.memory, &args, &mut self.packed)
+            && kernel.broken_rule(&launch, args).is_none()
+        {
+            swap(&mut call.arguments.bytes, &mut self.packed);
+            let Backend::Cuda(instance) = &mut self.backend else {
+                return Ok(Update::InPlace);
+            };
+            let at = self.optimised.locate(&path).expect("kernels are kept");
+            if instance.set_arguments(&at, call).is_ok() {
+                return Ok(Update::InPlace);
+            }
+            swap(&mut call.arguments.bytes, &mut self.packed);
+        }
+        self.replace(node, Work::kernel(&self.device, kernel, launch, args))
+    }
+
+    /// Makes later launches skip `node`, though not the order that passes through it.
+    pub fn disable(&mut self, node: Node) -> Result<Update> {
+        self.set_enabled(node, false)
+    }
+
+    /// Undoes [`disable`](Self::disable). Updates made meanwhile count.
+    pub fn enable(&mut self, node: Node) -> Result<Update> {
+        self.set_enabled(node, true)
+    }
+
+    fn set_enabled(&mut self, node: Node, enabled: bool) -> Result<Update> {
+        let path = self.path(node)?;
+        let old = self.node(&path);
+        if matches!(old.kind, Kind::Free(_)) {
+            let error = Error::invalid("a free cannot be disabled", "leave it out of the graph");
+            return Err(self.blame(&path, error));
+        }
+        if old.enabled == enabled {
+            return Ok(Update::InPlace);
+        }
+        let new = PlanNode {
+            enabled,
+            ..old.clone()
+        };
+        (self.change(&path, new, None, None)).map_err(|error| self.blame(&path, error))
+    }
+
+    pub(super) fn replace(&mut self, node: Node, work: Result<Work>) -> Result<Update> {
+        let path = self.path(node)?;
+        let work = work.and_then(|work| self.check_place(&path, work));
+        let Work { kind, mut item } = work.map_err(|error| self.blame(&path, error))?;
+        let (old, old_node) = (&self.level[&path], self.node(&path));
+        let (name, enabled) = (old_node.name.clone(), old_node.enabled);
+        if let Payload::Host(host) = &item.payload {
+            let label = graphfuse_plan::graph::Label(path.node, name.as_deref());
+            host.label.get_or_init(|| label.to_string());
+        }
+        item.flexible = old.flexible;
+
+        let nests = !(item.payload.bodies().is_empty() && old.payload.bodies().is_empty());
+        let (before, after) = (scratch::used_by(old), scratch::used_by(&item));
+        let known = |new: &&Arc<_>| before.iter().any(|old| Arc::ptr_eq(old, new));
+        let unpatchable = match nests {
+            true => Some(NEW_BODIES),
+            false => (!after.iter().all(known)).then_some(NEW_ORDER),
+        };
+        if nests || (item.memory.iter().chain(&old.memory)).any(|memory| memory.is_gated()) {
+            self.gated = None;
+        }
+
+        let old = replace(&mut self.level[&path], item);
+        let new = PlanNode {
+            name,
+            kind,
+            enabled,
+        };
+        let outcome = self.change(&path, new, Some(&old.payload), unpatchable);
+        match outcome {
+            Ok(_) if nests => self.find_ways(),
+            Ok(_) => {}
+            Err(_) => self.level[&path] = old,
+        }
+        outcome.map_err(|error| self.blame(&path, error))
+    }
+
+    /// The rules that depend on what the work replaces, and where that lies.
+    fn check_place(&self, path: &NodePath, work: Work) -> Result<Work> {
+        let (old, new) = (self.level[path].payload.noun(), work.item.payload.noun());
+        if old != new {
+            return Err(Error::invalid(
+                format_args!("it is {old}, and cannot become {new}"),
+                "check the handle, or add both nodes and disable one",
+            ));
+        }
+        let outermost = path.within.first().map_or(path.node, |&(id, _)| id);
+        scratch::check_live(
+            &self.plan,
+            self.level.id,
+            &self.scratch,
+            outermost,
+            &work.item,
+        )?;
+        if let Payload::Child(level) = &work.item.payload {
+            let mut plan = &self.plan;
+            for &(id, body) in &path.within {
+                if matches!(plan[id].kind, Kind::Conditional(_)) {
+                    work::refuse_in_body(&work.kind.bodies()[0], level)?;
+                }
+                plan = &plan[id].kind.bodies()[body as usize];
+            }
+        }
+        work.within_depth(path.within.len())
+    }
+
+    /// Makes `new` the plan's node at `path`, whose item is already in place. `replaced` is the payload
+    /// before it, or `None` if only `enabled` changes.
+    fn change(
+        &mut self,
+        path: &NodePath,
+        new: PlanNode,
+        replaced: Option<&Payload>,
+        unpatchable: Option<&'static str>,
+    ) -> Result<Update> {
+        let patch = match unpatchable {
+            None => self.optimised.patch(&self.plan, path, new.clone()),
+            Some(_) => None,
+        };
+        let mut refusal = None;
+        if let Some(patch) = patch {
+            match self.follow(path, &patch.change, replaced) {
+                Ok(()) => {
+                    self.optimised.apply(&mut self.plan, patch);
+                    return Ok(Update::InPlace);
+                }
+                Err(cause) => refusal = Some(cause),
+            }
+        }
+
+        let mut plan = self.plan.clone();
+        *plan.get_mut(path).expect("the path was found") = new;
+        // A graph that has outgrown one rewrite is likely to be updated again.
+        let passes = if refusal.is_none() {
+            self.passes.patchable()
+        } else {
+            self.passes
+        };
+        let optimised = prepare(&mut plan, &self.level, &self.scratch, passes)?;
+        let mut update = Update::Rebuilt(unpatchable.unwrap_or(NEW_ORDER).into());
+        if refusal.is_none()
+            && unpatchable != Some(NEW_BODIES)
+            && let Some(change) = self.sole_difference(path, &optimised)
+        {
+            refusal = self.follow(path, &change, replaced).err();
+            update = Update::InPlace;
+        }
+        if let Some(cause) = &refusal {
+            let cause = cause.to_string();
+            update = Update::Rebuilt(cause.lines().next().unwrap_or_default().into());
+            self.level[path].flexible |= replaced.is_some();
+        }
+        if let (Backend::Cuda(instance), Update::Rebuilt(_)) = (&mut self.backend, &update) {
+            instance.rebuild(View::new(&optimised, &self.level))?;
+        }
+        (self.plan, self.optimised, self.passes) = (plan, optimised, passes);
+        Ok(update)
+    }
+
+    /// The change that turns the optimised plan into `new`, if only the node for `path` differs.
+    fn sole_difference(&self, path: &NodePath, new: &Optimised) -> Option<Change> {
+        let at = new
+            .locate(path)
+            .filter(|at| self.optimised.locate(path).as_ref() == Some(at))?;
+        let (node, mut patched) = (new.plan.get(&at)?.clone(), self.optimised.plan.clone());
+        *patched.get_mut(&at)? = node.clone();
+        let [old, view] = [&self.optimised, new].map(|it| View::new(it, &self.level));
+        (patched == new.plan && old.has_origins_of(&view)).then_some(Change::Node { at, node })
+    }
+
+    /// Makes the instance follow a change that the optimised plan has yet to make.
+    fn follow(
+        &mut self,
+        path: &NodePath,
+        change: &Change,
+        replaced: Option<&Payload>,
+    ) -> Result<()> {
+        let Backend::Cuda(instance) = &mut self.backend else {
+            return Ok(());
+        };
+        let kept = matches!(self.optimised.fate(path), Some(Fate::Kept { .. }));
+        let item = &self.level[path];
+        match (change, replaced) {
+            (Change::Nothing, _) => Ok(()),
+            (Change::Node { at, node }, None) if kept => {
+                instance.edit(at, Edit::Enable(item, node.enabled))
+            }
+            (Change::Node { at, node }, Some(old)) if kept => {
+                instance.edit(at, Edit::Replace { node, item, old })
+            }
+            (Change::Node { at, node }, _) => {
+                instance.edit(at, Edit::Fused(&|| node.kind.ops().into()))
+            }
+            (Change::Entry { at, entry, op }, _) => {
+                let ops = || {
+                    let batch = self
+                        .optimised
+                        .plan
+                        .get(at)
+                        .expect("the patch is this plan's");
+                    let mut ops = batch.kind.ops().to_vec();
+                    ops[*entry as usize] = *op;
+                    Cow::Owned(ops)
+                };
+                instance.edit(at, Edit::Fused(&ops))
+            }
+        }
+    }
+
+    #[inline]
+    fn path(&self, node: Node) -> Result<NodePath> {
+        let within = match node.graph == self.level.id {
+            true => Vec::new(),
+            false => self
+                .ways
+                .get(&node.graph)
+                .ok_or_else(|| stranger(node))?
+                .clone(),
+        };
+        Ok(NodePath {
+            within,
+            node: node.id,
+        })
+    }
+
+    fn node(&self, path: &NodePath) -> &PlanNode {
+        self.plan.get(path).expect("a handle names a node")
+    }
+
+    #[cold]
+    fn blame(&self, path: &NodePath, error: Error) -> Error {
+        error.at(graphfuse_plan::graph::Label(
+            path.node,
+            self.node(path).name.as_deref(),
+        ))
+    }
+}

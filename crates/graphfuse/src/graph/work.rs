@@ -1,0 +1,249 @@
+//! Checking what a node is to do. Adding, updating, capturing and launching all start here.
+
+use std::sync::Arc;
+
+use graphfuse_plan::graph::{self, Attributes, Condition, Kind, MAX_DEPTH, Transfer};
+use graphfuse_plan::{Op, Plan, Waves};
+
+use super::{Graph, Item, Level, Payload};
+use crate::check::Checker;
+use crate::memory::{Allocation, Held};
+use crate::{
+    Buffer, Device, Entry, Error, ErrorKind, Event, Kernel, Launch, Result, Signature, Table,
+};
+
+/// A node that has passed every rule that does not depend on its place.
+pub(crate) struct Work {
+    pub kind: Kind,
+    pub item: Item,
+}
+
+pub(super) fn checker(device: &Device) -> Checker {
+    let mut checker = Checker::new(device);
+    checker.in_graph = true;
+    checker
+}
+
+fn batch_of(device: &Device, ops: Arc<[Op]>) -> Kind {
+    let device = device.ordinal().unwrap_or(0);
+    Kind::Batch(graph::Batch { ops, device })
+}
+
+impl Work {
+    pub fn new(kind: Kind, payload: Payload, memory: Vec<Arc<Allocation>>) -> Self {
+        let item = Item {
+            payload,
+            memory,
+            flexible: false,
+        };
+        Self { kind, item }
+    }
+
+    pub fn entry(device: &Device, entry: Entry) -> Result<Self> {
+        let mut checker = checker(device);
+        let kind = match checker.check(entry)? {
+            Some(checked) => Kind::Transfer(Transfer {
+                op: checked.op,
+                dst: checker.place(checked.owners[0]),
+                src: checker.place(checked.owners[1]),
+            }),
+            None => batch_of(device, Arc::default()),
+        };
+        Ok(Self::new(kind, Payload::Ops, checker.into_memory()))
+    }
+
+    pub fn batch(device: &Device, entries: impl IntoIterator<Item: Into<Entry>>) -> Result<Self> {
+        let (mut checker, mut ops) = (checker(device), Vec::new());
+        for (index, entry) in entries.into_iter().enumerate() {
+            if index == Waves::MAX_ENTRIES {
+                return Err(crate::batch::too_many());
+            }
+            let checked = checker.check(entry.into());
+            ops.extend(
+                checked
+                    .map_err(|error| error.at_entry(index))?
+                    .map(|it| it.op),
+            );
+        }
+        Ok(Self::checked_batch(device, &ops, &checker.held()))
+    }
+
+    /// `ops` must have been checked against `held`.
+    pub fn checked_batch(device: &Device, ops: &[Op], held: &Held) -> Self {
+        Self::new(
+            batch_of(device, ops.into()),
+            Payload::Ops,
+            held.all().into(),
+        )
+    }
+
+    pub fn table(device: &Device, table: &Table) -> Result<Self> {
+        if table.device() != device {
+            return Err(Error::invalid(
+                format_args!(
+                    "the table is of {}, but the work is for {device}",
+                    table.device()
+                ),
+                format_args!("build it on {device}"),
+            ));
+        }
+        let (payload, memory) = (
+            Payload::Table(table.shared.clone()),
+            table.shared.held.all(),
+        );
+        Ok(Self::new(
+            Kind::Other("table".into()),
+            payload,
+            memory.into(),
+        ))
+    }
+
+    pub fn kernel<S: Signature>(
+        device: &Device,
+        kernel: &Kernel<S>,
+        launch: Launch,
+        args: S::Args<'_>,
+    ) -> Result<Self> {
+        let (call, memory) = kernel.call(device, launch, args)?;
+        let kind = Kind::Kernel(Arc::new(graph::Kernel {
+            name: call.function.name.clone(),
+            grid: launch.grid,
+            block: launch.block,
+            shared_bytes: launch.shared_bytes,
+            accesses: (!call.function.barrier).then(|| call.arguments.accesses()),
+            attributes: Attributes {
+                cooperative: launch.cooperative,
+                cluster: launch.cluster,
+                priority: launch.priority,
+                ..Attributes::default()
+            },
+        }));
+        Ok(Self::new(kind, Payload::Kernel(call), memory))
+    }
+
+    pub fn record(device: &Device, event: &Event) -> Result<Self> {
+        event.require_on(device)?;
+        Ok(Self::new(
+            Kind::EventRecord,
+            Payload::Record(event.clone()),
+            Vec::new(),
+        ))
+    }
+
+    pub fn wait(device: &Device, event: &Event) -> Result<Self> {
+        event.require_on(device)?;
+        Ok(Self::new(
+            Kind::EventWait,
+            Payload::Wait(event.clone()),
+            Vec::new(),
+        ))
+    }
+
+    pub fn child(device: &Device, child: Graph) -> Result<Self> {
+        let (plan, level) = nested(device, child)?;
+        let (kind, payload) = (Kind::Child(plan.into()), Payload::Child(level.into()));
+        Self::new(kind, payload, Vec::new()).within_depth(0)
+    }
+
+    pub fn conditional(
+        device: &Device,
+        condition: Condition,
+        value: &Buffer<u32>,
+        bodies: impl IntoIterator<Item = Graph>,
+    ) -> Result<Self> {
+        (value.window.require_usable(device, false)).map_err(|error| error.at("value"))?;
+        if value.len() != 1 {
+            return Err(Error::invalid(
+                format_args!("value has {} elements, but a condition is one", value.len()),
+                "pass slice(i..=i) of it",
+            ));
+        }
+        let body = |(index, body): (usize, Graph)| {
+            nested(device, body)
+                .and_then(|(plan, level)| refuse_in_body(&plan, &level).map(|()| (plan, level)))
+                .map_err(|error| error.at(format_args!("body {index}")))
+        };
+        let (plans, bodies): (Vec<_>, Vec<_>) = bodies
+            .into_iter()
+            .enumerate()
+            .map(body)
+            .collect::<Result<_>>()?;
+        if bodies.is_empty() {
+            return Err(Error::invalid(
+                "a switch has no body",
+                "give it at least one",
+            ));
+        }
+        let version = device.context().map(|context| context.driver.version());
+        if (condition == Condition::Switch || bodies.len() > 1)
+            && let Some(version) = version.filter(|&it| it < graphfuse_sys::Version::new(12, 8))
+        {
+            return Err(Error::new(
+                ErrorKind::Unavailable,
+                format_args!(
+                    "else and switch need a driver for CUDA 12.8, and this one is for {version}"
+                ),
+                "update the NVIDIA driver, or use one run_if for each body",
+            ));
+        }
+        let kind = Kind::Conditional(graph::Conditional {
+            condition,
+            bodies: plans,
+        });
+        let memory = vec![value.window.allocation.clone()];
+        let value = value.address();
+        Self::new(kind, Payload::Conditional { value, bodies }, memory).within_depth(0)
+    }
+
+    /// `outer` levels lie around it.
+    pub fn within_depth(self, outer: usize) -> Result<Self> {
+        if outer + self.item.payload.depth() <= MAX_DEPTH {
+            return Ok(self);
+        }
+        Err(Error::invalid(
+            format_args!("graphs nest at most {MAX_DEPTH} deep"),
+            "add the inner graph's nodes to the outer one",
+        ))
+    }
+}
+
+fn nested(device: &Device, graph: Graph) -> Result<(Plan, Level)> {
+    if graph.device != *device {
+        return Err(Error::invalid(
+            format_args!(
+                "the inner graph is for {}, but the outer for {device}",
+                graph.device
+            ),
+            format_args!("make both from {device}"),
+        ));
+    }
+    if let Some(scratch) = graph.scratch.first() {
+        return Err(Error::invalid(
+            format_args!(
+                "the inner graph's {} allocates, which only the outermost graph may",
+                graph.plan.label(scratch.alloc)
+            ),
+            "call alloc on the outermost graph; inner graphs can use its buffer",
+        ));
+    }
+    Ok((graph.plan, graph.level))
+}
+
+/// The driver runs a conditional's bodies without the host, so they hold only what a GPU does alone.
+pub(super) fn refuse_in_body(plan: &Plan, level: &Level) -> Result<()> {
+    plan.ids().zip(&level.items).try_for_each(|(id, item)| {
+        match &item.payload {
+            Payload::Child(level) => refuse_in_body(&plan[id].kind.bodies()[0], level),
+            payload @ (Payload::Host(_)
+            | Payload::Record(_)
+            | Payload::Wait(_)
+            | Payload::MemOps(_)
+            | Payload::Semaphore(_)) => Err(Error::invalid(
+                format_args!("a conditional's body cannot hold {}", payload.noun()),
+                "put it before or after the conditional; bodies hold kernels, fills, copies, children and conditionals",
+            )),
+            _ => Ok(()),
+        }
+        .map_err(|error| error.at(plan.label(id)))
+    })
+}

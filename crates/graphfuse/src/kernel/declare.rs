@@ -1,0 +1,127 @@
+//! Declaring a foreign kernel: the one unsafe step.
+#![allow(unsafe_code)]
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::arguments::Reader;
+use super::{Function, Kernel, Launch, Module, Rule, Signature, Twin};
+use crate::cuda::LoadedFunction;
+use crate::{Device, Error, Result};
+
+/// What is known of a kernel. [`declare`](Self::declare) makes it one that safe code can launch.
+#[must_use]
+pub struct Declaration<S: Signature> {
+    module: Module,
+    name: Arc<str>,
+    rules: Vec<Rule<S>>,
+    twin: Option<Twin>,
+    barrier: bool,
+}
+
+impl Module {
+    /// Begins to declare the kernel with this symbol, whose parameters are the tuple `S`.
+    pub fn kernel<S: Signature>(&self, name: &str) -> Declaration<S> {
+        Declaration {
+            module: self.clone(),
+            name: name.into(),
+            rules: Vec::new(),
+            twin: None,
+            barrier: false,
+        }
+    }
+}
+
+impl<S: Signature> Declaration<S> {
+    /// Refuses every launch for which `holds` is false, with `rule` in the message.
+    ///
+    /// This is where a count is tied to a buffer's length, and a pitch to its pitch.
+    pub fn require(
+        mut self,
+        rule: &'static str,
+        holds: impl Fn(&Launch, S::Args<'_>) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        self.rules.push((rule, Box::new(holds)));
+        self
+    }
+
+    /// Gives the kernel its CPU twin, which does the work of the whole grid in one call.
+    pub fn cpu(mut self, twin: impl Fn(&Launch, S::Views<'_>) + Send + Sync + 'static) -> Self {
+        // SAFETY: only `Call::run_on_cpu` calls this, with arguments of `S` that are lent meanwhile.
+        let call =
+            move |launch: &Launch, reader: Reader<'_>| twin(launch, unsafe { S::views(reader) });
+        self.twin = Some(Box::new(call));
+        self
+    }
+
+    /// Says that the kernel has effects that its arguments do not show, such as on a global variable,
+    /// or that it waits for another kernel. Nothing is then moved across it.
+    pub fn barrier(mut self) -> Self {
+        self.barrier = true;
+        self
+    }
+
+    /// Loads the kernel, and compares the sizes of its parameters with `S`.
+    ///
+    /// # Safety
+    /// On the CPU there is nothing to uphold. On a GPU:
+    /// - The module must be valid code, and the kernel's parameters have the types that `S` states.
+    /// - For **any** launch and arguments that pass every [`require`](Self::require), and whatever
+    ///   the buffers hold, the kernel must stay inside its shared memory and touch no global memory but
+    ///   its buffers' elements, writing only those of `InOut` and `InOut2d`.
+    /// - A [`barrier`](Self::barrier) may touch other memory too, which you must keep alive and out of
+    ///   the host's use while it runs.
+    pub unsafe fn declare(self, device: &Device) -> Result<Kernel<S>> {
+        let here = |error: Error| error.at(format_args!("kernel {:?}", self.name));
+        let load = |context| {
+            // SAFETY: passed on to the caller.
+            LoadedFunction::new(unsafe { self.module.load(context) }?, &self.name)
+        };
+        let loaded = device.context().map(load).transpose().map_err(here)?;
+        let real = loaded.as_ref().and_then(LoadedFunction::parameter_sizes);
+        if let Some(real) = real.or_else(|| self.module.stated_sizes(&self.name)) {
+            compare(S::SIZES, &real).map_err(here)?;
+        }
+        let function = Function {
+            name: self.name,
+            device: device.clone(),
+            sizes: S::SIZES,
+            barrier: self.barrier,
+            twin: self.twin,
+            loaded,
+        };
+        Ok(Kernel {
+            function: Arc::new(function),
+            rules: self.rules.into(),
+        })
+    }
+}
+
+fn compare(declared: &[usize], real: &[usize]) -> Result<()> {
+    if declared.len() != real.len() {
+        return Err(Error::invalid(
+            format_args!(
+                "it is declared with {} parameters, but has {}, of {real:?} bytes",
+                declared.len(),
+                real.len()
+            ),
+            "list one type for each; a buffer passes only its address, not its length",
+        ));
+    }
+    match (0..real.len()).find(|&index| declared[index] != real[index]) {
+        None => Ok(()),
+        Some(index) => Err(Error::invalid(
+            format_args!(
+                "parameter {index} is declared with {} bytes, but has {}",
+                declared[index], real[index]
+            ),
+            "int is i32, size_t is usize, float is f32 and a pointer is In or InOut",
+        )),
+    }
+}
+
+impl<S: Signature> fmt::Debug for Declaration<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Declaration({:?})", self.name)
+    }
+}

@@ -1,0 +1,150 @@
+//! GPU code, before it is loaded.
+
+use std::ffi::CString;
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+use graphfuse_sys::nvrtc;
+
+use crate::cuda::{Context, LoadedModule};
+use crate::{Error, ErrorKind, Result, lock};
+
+/// GPU code, from which [kernels](Self::kernel) are declared.
+///
+/// It is compiled and loaded for a GPU when the first kernel is declared there, and unloaded once no
+/// module, kernel, graph or launch uses it. The CPU needs neither a driver nor a compiler.
+#[derive(Clone)]
+pub struct Module(Arc<Shared>);
+
+struct Shared {
+    code: Code,
+    /// By the GPU's ordinal.
+    loaded: Mutex<Vec<(u32, Arc<LoadedModule>)>>,
+}
+
+enum Code {
+    Ptx(String),
+    /// In words, because the driver reads its headers in place. A zero follows the bytes.
+    Binary(Vec<u64>, usize),
+    Cuda(String, Vec<String>),
+}
+
+impl Module {
+    fn new(code: Code) -> Self {
+        let loaded = Mutex::default();
+        Self(Arc::new(Shared { code, loaded }))
+    }
+
+    /// From PTX text.
+    pub fn from_ptx(text: impl Into<String>) -> Self {
+        Self::new(Code::Ptx(text.into()))
+    }
+
+    /// From the bytes of a cubin or a fatbin.
+    pub fn from_binary(image: &[u8]) -> Self {
+        let mut words = vec![0; image.len() / 8 + 1];
+        bytemuck::cast_slice_mut(&mut words)[..image.len()].copy_from_slice(image);
+        Self::new(Code::Binary(words, image.len()))
+    }
+
+    /// From CUDA C, which needs NVRTC at run time. `options` are NVRTC's, without the architecture.
+    pub fn from_cuda(source: impl Into<String>, options: &[&str]) -> Self {
+        let options = options.iter().map(|&option| option.into()).collect();
+        Self::new(Code::Cuda(source.into(), options))
+    }
+
+    /// The sizes of a kernel's parameters, where the code is text that states them.
+    pub(super) fn stated_sizes(&self, name: &str) -> Option<Vec<usize>> {
+        match &self.0.code {
+            Code::Ptx(text) => super::ptx::parameter_sizes(text, name),
+            _ => None,
+        }
+    }
+
+    /// # Safety
+    /// A binary must be a compiler's output, though it may be cut short.
+    #[allow(unsafe_code)]
+    pub(crate) unsafe fn load(&self, context: &'static Context) -> Result<Arc<LoadedModule>> {
+        let mut loaded = lock(&self.0.loaded);
+        if let Some((_, module)) = loaded.iter().find(|it| it.0 == context.ordinal) {
+            return Ok(module.clone());
+        }
+        // SAFETY: text ends in a zero, and a binary is as long as its header says.
+        let load = |image: &[u8]| unsafe { LoadedModule::new(context, image) };
+        let module = Arc::new(match &self.0.code {
+            Code::Ptx(text) => load(terminated(text)?.as_bytes_with_nul()),
+            Code::Binary(words, len) => {
+                let image = bytemuck::cast_slice(words);
+                check_whole(&image[..*len])?;
+                load(image)
+            }
+            Code::Cuda(source, options) => load(&compile(context, source, options)?),
+        }?);
+        loaded.push((context.ordinal, module.clone()));
+        Ok(module)
+    }
+}
+
+fn terminated(text: &str) -> Result<CString> {
+    let text = text.trim_start_matches('\u{feff}').trim_end_matches('\0');
+    CString::new(text).map_err(|nul| {
+        Error::invalid(
+            format_args!("the PTX has a NUL character at byte {}", nul.nul_position()),
+            "give a cubin or a fatbin to Module::from_binary",
+        )
+    })
+}
+
+/// Machine code, because a driver refuses PTX from an NVRTC newer than itself.
+fn compile(context: &Context, source: &str, options: &[String]) -> Result<Vec<u8>> {
+    let architecture = format!("--gpu-architecture=sm_{}", context.architecture()?);
+    let options = Vec::from_iter(options.iter().chain([&architecture]).map(String::as_str));
+    nvrtc::compile_cubin(source, "module.cu", &options).map_err(|cause| match cause {
+        nvrtc::Error::Absent(_) => Error::plain(ErrorKind::Unavailable, cause.to_string()),
+        _ => Error::plain(ErrorKind::Invalid, cause.to_string()),
+    })
+}
+
+/// The driver takes no length, and would read past the end of a file that was cut short.
+fn check_whole(image: &[u8]) -> Result<()> {
+    let number = |at: usize, size: usize| {
+        let bytes = image.get(at..at + size)?.iter().rev();
+        Some(bytes.fold(0, |number, &byte| number << 8 | u128::from(byte)))
+    };
+    let table_end =
+        |start, entry| Some(number(start, 8)? + number(entry, 2)? * number(entry + 2, 2)?);
+    let stated = match image {
+        [0x7f, b'E', b'L', b'F', ..] => (table_end(0x20, 0x36).zip(table_end(0x28, 0x3a)))
+            .map(|(segments, sections)| segments.max(sections)),
+        [0x50, 0xed, 0x55, 0xba, ..] => {
+            (number(6, 2).zip(number(8, 8))).map(|(head, rest)| head + rest)
+        }
+        _ => {
+            return Err(Error::invalid(
+                "the bytes are neither a cubin nor a fatbin",
+                "make one with nvcc --cubin or --fatbin, or give PTX to Module::from_ptx",
+            ));
+        }
+    };
+    match stated {
+        Some(stated) if stated <= image.len() as u128 => Ok(()),
+        _ => Err(Error::invalid(
+            format_args!(
+                "the binary ends after {} bytes, before its header says",
+                image.len()
+            ),
+            "read the whole file",
+        )),
+    }
+}
+
+impl fmt::Debug for Module {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (form, bytes) = match &self.0.code {
+            Code::Ptx(text) => ("PTX", text.len()),
+            Code::Binary(_, len) => ("binary", *len),
+            Code::Cuda(source, _) => ("CUDA C", source.len()),
+        };
+        write!(f, "Module({bytes} bytes of {form})")
+    }
+}

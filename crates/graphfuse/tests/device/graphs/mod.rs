@@ -1,0 +1,12 @@
+//! Whole graphs.
+
+pub mod captures;
+pub mod control;
+pub mod hosts;
+pub mod kernels;
+mod kit;
+pub mod lifetimes;
+pub mod nodes;
+pub mod order;
+pub mod random;
+pub mod updates;
