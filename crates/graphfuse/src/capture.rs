@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use crate::cuda::Capturing;
 use crate::graph::Work;
-use crate::memory::Allocation;
+use crate::memory::{Allocation, Held};
 use crate::{Device, Error, ErrorKind, Graph, Node, Result, Stream, lock};
 
 /// One stream of a capture.
@@ -123,6 +123,18 @@ impl Branch {
             earlier
                 .into_iter()
                 .try_for_each(|it| recording.graph.edge(it, node))
+        })
+    }
+
+    pub fn touching(
+        &self,
+        name: &str,
+        held: &Held,
+        submit: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        self.call(name, |recording| {
+            recording.memory.extend_from_slice(held.all());
+            submit()
         })
     }
 

@@ -129,6 +129,20 @@ impl Stream {
         }
     }
 
+    /// Lets `submit` put work on a GPU's lane, and tells a capture which memory that work touches.
+    #[inline]
+    pub(crate) fn touching(
+        &self,
+        call: &str,
+        held: &Held,
+        submit: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        match &self.branch {
+            Some(branch) => branch.touching(call, held, submit),
+            None => submit(),
+        }
+    }
+
     /// Runs or captures a kernel, a record or a wait, which was checked for this stream's device.
     pub(crate) fn submit(&self, call: &str, work: Result<Work>) -> Result<()> {
         let work = work.and_then(|work| {

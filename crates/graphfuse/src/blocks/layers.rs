@@ -46,6 +46,7 @@ impl Layers {
 }
 
 pub(super) fn check_device(device: &Device, window: &Window) -> Result<()> {
+    window.allocation.refuse_scratch()?;
     match window.allocation.state.device() {
         theirs if theirs == *device => Ok(()),
         theirs => Err(Error::invalid(

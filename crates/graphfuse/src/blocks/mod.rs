@@ -14,6 +14,7 @@ use graphfuse_plan::Waves;
 
 pub use pairs::BlockIndex;
 
+use crate::graph::Work;
 use crate::memory::Held;
 use crate::{Buffer, Device, Error, Result, Skipped, Stream, cpu};
 use launch::Launcher;
@@ -105,6 +106,11 @@ impl BlockCopy {
         let check = |(place, &pair)| pairs::check(place, pair, self.layers.blocks).transpose();
         let pairs: Result<Vec<_>> = pairs.iter().enumerate().filter_map(check).collect();
         let pairs = pairs?;
+        if let (Some(branch), None) = (stream.branch(), lane) {
+            let ops = Vec::from_iter(pairs.iter().flat_map(|&pair| self.layers.ops(pair)));
+            let work = Work::checked_batch(&self.device, &ops, &self.held);
+            return branch.add("BlockCopy::run_on", Ok(work));
+        }
         let _locked = self.held.lock()?;
         let (Some(lane), Some(launcher), false) = (lane, &self.launcher, pairs.is_empty()) else {
             // SAFETY: this is the CPU or there are no pairs, and the layers are locked.
@@ -113,8 +119,10 @@ impl BlockCopy {
         };
         let (command, upload) = launcher.with_host_pairs(&pairs)?;
         let uses = Arc::new((self.held.clone(), launcher.clone(), upload));
-        // SAFETY: `uses` holds the layers, the table and the pairs.
-        lane.submit(&uses, |queue| unsafe { command.enqueue(queue) })
+        stream.touching("BlockCopy::run_on", &self.held, || {
+            // SAFETY: `uses` holds the layers, the table and the pairs.
+            lane.submit(&uses, |queue| unsafe { command.enqueue(queue) })
+        })
     }
 
     /// [`run_indirect_on`](Self::run_indirect_on) the default stream.
@@ -148,8 +156,17 @@ impl BlockCopy {
                 launcher.command(placed, &[]),
                 Arc::new((held.clone(), launcher.clone())),
             );
-            // SAFETY: `uses` holds the layers, the table and the pairs.
-            return lane.submit(&uses, |queue| unsafe { command.enqueue(queue) });
+            return stream.touching("BlockCopy::run_indirect_on", &held, || {
+                // SAFETY: `uses` holds the layers, the table and the pairs.
+                lane.submit(&uses, |queue| unsafe { command.enqueue(queue) })
+            });
+        }
+        if let Some(branch) = stream.branch() {
+            let error = Error::invalid(
+                "the CPU cannot capture pairs that lie in memory",
+                "give them to run_on, or use a Table",
+            );
+            return Err(branch.refuse("BlockCopy::run_indirect_on", error));
         }
         let mut checked = Vec::new();
         for place in 0..placed.count {

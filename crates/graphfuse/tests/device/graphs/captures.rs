@@ -17,6 +17,7 @@ tests! {
         the_first_mistake_is_named_and_the_stream_survives,
         a_launch_locks_the_pinned_memory_that_was_captured,
         a_captured_event_is_recorded_by_the_launch,
+        tables_and_block_copies_are_captured,
     ],
     Cpu: [a_missing_join_is_reported],
     Gpu: [
@@ -166,6 +167,33 @@ fn a_captured_event_is_recorded_by_the_launch(device: &Device) -> Outcome {
     device.default_stream()?.record(&start)?;
     step.launch()?;
     assert!(!end.since(&start)?.is_zero());
+    Ok(())
+}
+
+fn tables_and_block_copies_are_captured(device: &Device) -> Outcome {
+    let (cache, mut graph) = (device.alloc_pinned::<u32>(2)?, device.graph());
+    let (fills, count) = (
+        device.upload(&[crate::model::fill(cache.address(), 6, 4, 1)])?,
+        device.upload(&[1])?,
+    );
+    graph.capture(|stream| {
+        device
+            .table(&fills, &count)
+            .write(&cache)
+            .build()?
+            .run_on(stream)
+    })?;
+    let mut copier = device.graph();
+    copier.capture(|stream| {
+        device
+            .block_copy([cache.rows(1, 2, 1)?])?
+            .run_on(&[[0, 1]], stream)
+    })?;
+    assert_eq!(cache.download()?, [0, 0]);
+    assert_eq!(run(&mut graph.build()?, &cache)?, [6, 0]);
+    let mut copier = copier.build()?;
+    refused(cache.with_slice(|_| copier.launch())?, &["open as a slice"]);
+    assert_eq!(run(&mut copier, &cache)?, [6, 6]);
     Ok(())
 }
 

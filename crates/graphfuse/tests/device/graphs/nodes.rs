@@ -201,6 +201,7 @@ fn scratch_memory_is_refused_outside_its_life(device: &Device) -> Outcome {
     refused(scratch.upload(&[0; 4]), outside);
     refused(device.batch([Entry::copy(&out, &scratch)]), outside);
     refused(kit.bump.launch(one(), (&scratch, 4, 0)), outside);
+    refused(device.block_copy([&scratch]), outside);
     let fills = device.alloc::<graphfuse::CopyParams>(1)?;
     refused(
         device
