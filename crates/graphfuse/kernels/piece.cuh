@@ -52,13 +52,15 @@ template <class Size> INLINE Size slots_per_row(u64 dst, Size row, u32 pitch) {
     return (((u32)dst & (grain - 1)) + 16 - grain + row + 15) / 16;
 }
 
-// The row and column of a thread's slots in turn. Two divisions serve them all.
+// The row and column of a thread's slots in turn. At most two divisions serve them all.
 template <bool ONE_ROW> struct Walk {
     u32 per_row, r, c, r_step, c_step;
 
     __device__ Walk(u32 per_row, u32 first, u32 stride) : per_row(per_row) {
-        r = ONE_ROW ? 0 : first / per_row, c = first - r * per_row;
-        r_step = ONE_ROW ? 0 : stride / per_row, c_step = stride - r_step * per_row;
+        if (ONE_ROW) r = r_step = 0;
+        else if (per_row & (per_row - 1)) r = first / per_row, r_step = stride / per_row;
+        else r = first >> (31 - __clz(per_row)), r_step = stride >> (31 - __clz(per_row));
+        c = first - r * per_row, c_step = stride - r_step * per_row;
     }
     __device__ void next() {
         r += r_step, c += c_step;

@@ -5,6 +5,8 @@ use std::time::{Duration, Instant};
 use graphfuse::{Result, Stream};
 
 const SAMPLES: usize = 11;
+/// Launches of under 10 µs wait for the host, whose pace wavers, so they get more samples.
+const SHORT_SAMPLES: usize = 41;
 /// Long enough that the final wait is under half a percent of it.
 const SAMPLE_TIME: Duration = Duration::from_millis(4);
 
@@ -29,7 +31,10 @@ pub fn race<const N: usize>(
     let mut repeats = [1; N];
     let mut samples = [(); N].map(|()| Vec::new());
     // The first round instantiates and warms up, and the next two find the number of repeats.
-    for round in 0..3 + SAMPLES {
+    for round in 0..3 + SHORT_SAMPLES {
+        if round == 3 + SAMPLES && samples.iter().flatten().any(|&time| time > 10.0) {
+            break;
+        }
         for index in (0..N).map(|turn| if round % 2 == 0 { turn } else { N - 1 - turn }) {
             let Some(launch) = &mut contenders[index] else {
                 continue;

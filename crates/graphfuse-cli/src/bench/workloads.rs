@@ -112,8 +112,7 @@ pub fn shapes() -> Vec<Case> {
     let odd = [
         ("odd-1x4KiB", many(1, 4099)),
         ("odd-1x1MiB", many(1, MIB + 3)),
-        ("odd-tile-2000x30B", vec![(30, 2000, 101)]),
-        ("odd-tile-3000x30B", vec![(30, 3000, 101)]),
+        ("odd-tile-1600x30B", vec![(30, 1600, 101)]),
         ("odd-2x4KiB", many(2, 4099)),
         ("odd-1x512MiB", many(1, 512 * MIB + 3)),
         ("mix-odd-sizes", mixed(1)),

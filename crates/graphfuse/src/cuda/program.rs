@@ -1,8 +1,10 @@
 //! Choosing the launches that run a list of fills and copies.
 #![allow(unsafe_code)]
 
+use std::borrow::Cow;
+
 use bytemuck::{Pod, Zeroable, bytes_of, cast_slice};
-use graphfuse_plan::{Op, Region, Waves};
+use graphfuse_plan::{Op, Region, Waves, graph::Place};
 
 use super::command::Command;
 use super::context::Context;
@@ -205,37 +207,66 @@ fn stages(
                 pieces::cut(&ops[index as usize], |_, piece| table.push(piece));
             }
             stages.push(Stage::Serial(Wave::serial(first..table.len())?));
-        } else if let (Lowering::Fastest, &[index]) = (lowering, wave)
-            && let Some(command) = plain_if_faster(context, &ops[index as usize].flattened())
-        {
-            stages.push(Stage::Plain(command));
-        } else {
-            stages.push(Stage::Parallel(Wave::append(table, ops, wave)?));
+            continue;
+        }
+        let mut rest = Cow::Borrowed(wave);
+        if lowering == Lowering::Fastest {
+            let plain =
+                |index: u32| plain_if_faster(context, &ops[index as usize], wave.len() == 1);
+            if wave.iter().any(|&index| plain(index).is_some()) {
+                rest.to_mut().retain(|&index| {
+                    plain(index)
+                        .map(|command| stages.push(Stage::Plain(command)))
+                        .is_none()
+                });
+            }
+        }
+        if !rest.is_empty() {
+            stages.push(Stage::Parallel(Wave::append(table, ops, &rest)?));
         }
     }
     Some(stages)
 }
 
 /// The driver's own node, where `graphfuse bench --suite shapes` finds it no slower than our kernel.
-fn plain_if_faster(context: &Context, op: &Op) -> Option<Command> {
+#[inline]
+fn plain_if_faster(context: &Context, op: &Op, alone: bool) -> Option<Command> {
+    // A copy engine crosses the bus a tenth faster than a kernel, which pays for a node of its own.
+    let may_cross = op.dst().bytes() >= if alone { 64 << 10 } else { 4 << 20 };
+    if !alone && !may_cross {
+        return None;
+    }
+    let op = op.flattened();
+    let sides = || std::iter::once(op.dst()).chain(op.src());
+    let is_remote = |side: Region| {
+        context.place_of(side.start()).is_ok_and(|place| {
+            !matches!(place, Place::Managed) && place != Place::Device(context.ordinal)
+        })
+    };
+    let crosses =
+        || may_cross && op.src().is_some() && op.dst().row() >= 512 && sides().any(is_remote);
+    let is_faster = alone && suits_the_driver(&op) || crosses();
+    (is_faster && sides().all(|side| context.is_in_one_allocation(side)))
+        .then(|| Command::plain(&op))?
+}
+
+/// The driver spends a block on each row, and gives large or unaligned copies to a copy engine, which
+/// within the device is slower than a kernel.
+fn suits_the_driver(op: &Op) -> bool {
     let dst = op.dst();
     let is_aligned = |side: Region| {
-        (side.start()
-            | if side.rows() > 1 {
-                side.row() | side.pitch()
-            } else {
-                0
-            })
-        .is_multiple_of(16)
+        let rows = if side.rows() > 1 {
+            side.row() | side.pitch()
+        } else {
+            0
+        };
+        (side.start() | rows).is_multiple_of(16)
     };
     let aligned = is_aligned(dst) && op.src().is_none_or(is_aligned);
-    // It spends a block on each row, and gives large or unaligned copies to a slower copy engine.
-    let few_rows = dst.rows() <= if aligned { 1024 } else { 2048 };
-    let is_faster = match op.src() {
+    let few_rows = dst.rows() <= if aligned { 1024 } else { 1536 };
+    match op.src() {
         None => few_rows || dst.row() >= 4096,
         Some(_) if aligned && dst.rows() == 1 => dst.bytes() <= 256 << 20,
         Some(_) => few_rows && dst.bytes() <= 64 << 10,
-    };
-    let is_whole = |side| context.is_in_one_allocation(side);
-    (is_faster && is_whole(dst) && op.src().is_none_or(is_whole)).then(|| Command::plain(op))?
+    }
 }

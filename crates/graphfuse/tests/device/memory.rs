@@ -8,6 +8,7 @@ tests! {
     Both: [
         views_upload_and_download_their_own_elements,
         pinned_memory_is_a_slice_and_a_side_of_copies,
+        large_pinned_copies_share_a_batch_with_small_ones,
         bad_views_state_their_numbers,
         impossible_sizes_are_errors,
         empty_buffers_do_nothing,
@@ -77,6 +78,32 @@ fn pinned_memory_is_a_slice_and_a_side_of_copies(device: &Device) -> Outcome {
         ErrorKind::Invalid
     );
     Ok(batch.run()?)
+}
+
+fn large_pinned_copies_share_a_batch_with_small_ones(device: &Device) -> Outcome {
+    const LEN: usize = 5 << 20;
+    let data = crate::model::noise(&mut fastrand::Rng::with_seed(1), LEN);
+    let (input, middle, output) = (
+        device.alloc_pinned(LEN)?,
+        device.alloc::<u8>(LEN)?,
+        device.alloc_pinned(LEN)?,
+    );
+    input.upload(&data)?;
+    let halves = |to: &graphfuse::Buffer<u8>, from: &graphfuse::Buffer<u8>, cut| {
+        [0..cut, cut..LEN]
+            .map(|range| Entry::copy(to.slice(range.clone()).unwrap(), from.slice(range).unwrap()))
+    };
+    device
+        .batch(
+            [
+                halves(&middle, &input, 3),
+                halves(&output, &middle, LEN - 99),
+            ]
+            .concat(),
+        )?
+        .replay()?;
+    assert!(output.download()? == data);
+    Ok(())
 }
 
 fn bad_views_state_their_numbers(device: &Device) -> Outcome {
