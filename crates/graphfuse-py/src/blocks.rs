@@ -30,10 +30,14 @@ impl BlockCopy {
     }
 
     /// `pairs` holds 64-bit indices.
-    fn run(&self, py: Python<'_>, pairs: &[u8], stream: Option<&Stream>) -> Result<()> {
+    fn run_bytes(&self, py: Python<'_>, pairs: &[u8], stream: Option<&Stream>) -> Result<()> {
+        self.run(py, bytemuck::pod_collect_to_vec(pairs), stream)
+    }
+
+    fn run(&self, py: Python<'_>, pairs: Vec<[i64; 2]>, stream: Option<&Stream>) -> Result<()> {
         self.0.with(py, |State { copy, .. }| {
             let stream = Stream::or_default(stream, copy.device())?;
-            Ok(copy.run_on(&bytemuck::pod_collect_to_vec(pairs), stream)?)
+            Ok(copy.run_on(&pairs, stream)?)
         })
     }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import operator
 import re
@@ -72,9 +73,13 @@ class BlockCopy:
         on every replay of a capture too. One that is out of range is left out, and `skipped` reports it.
         """
         on = self._streams.choose(stream)
-        found = None if isinstance(pairs, list | tuple) or not is_array(pairs) else read(pairs, "pairs")
+        if isinstance(pairs, list | tuple):
+            # NumPy is slow to read a list, so it only gets to say what is wrong with one.
+            with contextlib.suppress(OverflowError, TypeError, ValueError):
+                return self._native.run(pairs, on)
+        found = read(pairs, "pairs") if is_array(pairs) else None
         if found is None or found.device is None:
-            self._native.run(_host_pairs(pairs), on)
+            self._native.run_bytes(_host_pairs(pairs), on)
         elif not found.is_empty:
             self._native.run_indirect(self._gpu_pairs(found), found.itemsize == 8, on)
 

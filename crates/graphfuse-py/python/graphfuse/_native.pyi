@@ -1,7 +1,20 @@
 from collections.abc import Sequence
-from typing import final
+from typing import final, type_check_only
 
 from ._layout import Rows
+
+__all__ = [
+    "VERSION",
+    "Batch",
+    "BlockCopy",
+    "Stream",
+    "device_of",
+    "overlap",
+    "read_dlpack",
+    "report_file",
+    "report_graph",
+    "synchronize",
+]
 
 VERSION: str
 
@@ -23,11 +36,12 @@ class Batch:
 @final
 class BlockCopy:
     def __new__(cls, device: int | None, layers: Sequence[Rows]) -> BlockCopy: ...
-    def run(self, pairs: bytes, stream: Stream | None) -> None: ...
+    def run(self, pairs: Sequence[Sequence[int]], stream: Stream | None) -> None: ...
+    def run_bytes(self, pairs: bytes, stream: Stream | None) -> None: ...
     def run_indirect(self, pairs: Rows, wide: bool, stream: Stream | None) -> None: ...
     def skipped(self) -> tuple[int, list[str]]: ...
 
-@final
+@type_check_only
 class Tensor:
     address: int
     shape: list[int]
@@ -37,7 +51,7 @@ class Tensor:
     lanes: int
     writable: bool
 
-@final
+@type_check_only
 class Report:
     def text(self) -> str: ...
     def warnings(self) -> list[str]: ...
