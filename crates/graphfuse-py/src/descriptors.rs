@@ -2,7 +2,9 @@
 //!
 //! The library would accept any memory that is wrapped at the moment, another batch's too.
 
-use graphfuse::{Buffer, CUDA_MEMSET_NODE_PARAMS, CopyParams, Device, Entry, Pod};
+use std::fmt::Display;
+
+use graphfuse::{Buffer, CUDA_MEMSET_NODE_PARAMS, CopyParams, Device, Entry, Pod, internal};
 use graphfuse_plan::rules::{self, Rule, Violation};
 use graphfuse_plan::{Op, Region};
 
@@ -30,7 +32,7 @@ impl Areas {
         Ok(Self(furthest.collect()))
     }
 
-    fn check(&self, side: Region, field: &'static str, kind: &str) -> Verdict<()> {
+    fn check(&self, side: Region, field: &'static str, kind: &str) -> Verdict {
         let start = side.start();
         let before = &self.0[..self.0.partition_point(|area| area.0 <= start)];
         let Some((_, array)) = before.last().filter(|area| start < area.1.end()) else {
@@ -51,47 +53,23 @@ impl Areas {
     }
 }
 
-type Verdict<T> = std::result::Result<T, Violation>;
-type Shape = std::result::Result<Op, Vec<Violation>>;
+type Verdict = std::result::Result<(), Violation>;
 
-fn fill_shape(fill: &CUDA_MEMSET_NODE_PARAMS) -> Shape {
-    rules::Fill {
-        dst: fill.dst,
-        pitch: fill.pitch as u64,
-        value: fill.value.into(),
-        element_size: fill.element_size.into(),
-        width: fill.width as u64,
-        height: fill.height as u64,
-    }
-    .check("dst")
-}
-
-fn copy_shape(copy: &CopyParams) -> Shape {
-    rules::Copy {
-        dst: copy.dst,
-        dst_pitch: copy.dst_pitch as u64,
-        src: copy.src,
-        src_pitch: copy.src_pitch as u64,
-        width: copy.width as u64,
-        height: copy.height as u64,
-    }
-    .check(["dst", "src"])
-}
-
-fn read<T: Pod>(bytes: &[u8], memory: &[Rows], shape: fn(&T) -> Shape) -> Result<Vec<T>> {
+fn read<T: Pod + Into<Entry>>(bytes: &[u8], memory: &[Rows]) -> Result<Vec<T>> {
     let writable = Areas::new(memory.iter().filter(|array| array.is_writable()))?;
     let readable = Areas::new(memory.iter())?;
-    let check = |descriptor| {
-        let op = shape(descriptor).map_err(|mut broken| broken.swap_remove(0))?;
+    let check = |op: Op| {
         writable.check(op.dst(), "dst", "writable array")?;
         op.src()
             .map_or(Ok(()), |src| readable.check(src, "src", "array"))?;
         rules::check_apart(&op)
     };
-    let descriptors = bytemuck::pod_collect_to_vec(bytes);
-    for (index, descriptor) in descriptors.iter().enumerate() {
-        check(descriptor)
-            .map_err(|broken| Error::invalid(format_args!("descriptors[{index}]: {broken}")))?;
+    let descriptors: Vec<T> = bytemuck::pod_collect_to_vec(bytes);
+    for (index, &descriptor) in descriptors.iter().enumerate() {
+        let refuse =
+            |why: &dyn Display| Error::invalid(format_args!("descriptors[{index}]: {why}"));
+        let op = internal::shape(&descriptor.into()).map_err(|why| refuse(&why))?;
+        op.map_or(Ok(()), check).map_err(|why| refuse(&why))?;
     }
     Ok(descriptors)
 }
@@ -100,8 +78,8 @@ impl Descriptors {
     /// Each of `memory` is one row.
     pub fn new(device: &Device, bytes: &[u8], copies: bool, memory: Vec<Rows>) -> Result<Self> {
         let (fills, copies) = match copies {
-            false => (read(bytes, &memory, fill_shape)?, Vec::new()),
-            true => (Vec::new(), read(bytes, &memory, copy_shape)?),
+            false => (read(bytes, &memory)?, Vec::new()),
+            true => (Vec::new(), read(bytes, &memory)?),
         };
         let memory = memory.into_iter().map(|array| array.wrap(device));
         Ok(Self {

@@ -84,6 +84,7 @@ def test_position_limit_and_mark():
         (ValueError, "position is 4, but the limit is 3", lambda b: setattr(b, "position", 4)),
         (ValueError, "limit is -1, but the capacity is 3", lambda b: setattr(b, "limit", -1)),
         (IndexError, "none at 3", lambda b: b[3]),
+        (TypeError, r"buffer's \.array", lambda b: b["dst"]),
         (IndexError, "3 structs left .* needs 4", lambda b: b.put(Fill.buffer(4))),
         (TypeError, "holds CUDA_MEMSET_NODE_PARAMS", lambda b: b.put(CopyParams())),
         (ValueError, "capacity is -1", lambda b: Fill.buffer(-1)),

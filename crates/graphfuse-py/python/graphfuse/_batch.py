@@ -36,7 +36,7 @@ class Batch:
         return self._fill(found, [bytes(array.itemsize) for array in found])
 
     def fill(self, arrays: Any, value: Any) -> Batch:
-        """Sets every element of `arrays` to `value`: a scalar, one element's bytes, or a list with one for each array."""
+        """Sets every element of `arrays` to `value`: a scalar, one element's bytes, or a list with one for each."""
         found = read_all(arrays, "arrays")
         if not isinstance(value, list):
             value = [value] * len(found)
@@ -88,7 +88,7 @@ class Batch:
             self._native.run(self._streams.choose(stream))
 
     def replay(self, stream: Any = None) -> None:
-        """Like `run`, but as a CUDA graph of its own, which the first call instantiates."""
+        """Like `run`, but as a CUDA graph of its own, which is cheaper to launch from the second call on."""
         if self._native is not None:
             self._native.replay(self._streams.choose(stream))
 

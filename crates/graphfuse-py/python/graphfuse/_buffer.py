@@ -123,6 +123,8 @@ class StructBuffer(Generic[S]):
 
     def __getitem__(self, index: int) -> S:
         """A live view of a remaining struct."""
+        if not hasattr(index, "__index__"):
+            raise wrong_type(f"the index is {type_name(index)}", "for a field or a range, index the buffer's .array")
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"{self._left()}, so there is none at {index}\nhelp: flip a buffer to read what was put")
         return self._struct.from_buffer(self._all.data, (self._position + index % len(self)) * self._struct.SIZEOF)

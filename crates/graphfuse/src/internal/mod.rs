@@ -18,6 +18,11 @@ pub fn entry(op: Op) -> Entry {
     Entry(Form::Op(op))
 }
 
+/// An entry's work, if it passes the rules that need no knowledge of memory and does something.
+pub fn shape(entry: &Entry) -> Result<Option<Op>> {
+    crate::check::shape(entry)
+}
+
 /// How long the driver takes to add the batch's entries to a graph as nodes. `None` on the CPU.
 pub fn time_to_add_nodes(batch: &Batch) -> Result<Option<Duration>> {
     let Some(context) = batch.device().context() else {
