@@ -100,11 +100,13 @@ def replay_time(work: Callable[[], object], dsts: list[torch.Tensor], srcs: list
 
 def compare(command: str, cub: ctypes.CDLL, path: Path) -> None:
     report = subprocess.check_output([command, "bench", str(path), "--device", "cuda", "--json"])
-    ours = json.loads(report)["results"][0]["fused_us"]
+    result = json.loads(report)["results"][0]
+    ours, nodes = result["fused_us"], min(filter(None, (result["chain_us"], result["parallel_us"])))
     dsts, srcs = tensors(json.loads(path.read_text()))
     foreach = (lambda: torch._foreach_copy_(dsts, srcs)) if srcs else (lambda: torch._foreach_zero_(dsts))
     peers = [replay_time(work, dsts, srcs) for work in (with_cub(cub, dsts, srcs), foreach)]
-    print(f"{path.stem:18}{ours:12.2f}{peers[0]:10.2f}{peers[1]:12.2f}{min(peers) / ours:9.2f}", flush=True)
+    times = "".join(f"{time:13.2f}" for time in (ours, nodes, *peers))
+    print(f"{path.stem:18}{times}{min(nodes, *peers) / ours:13.2f}", flush=True)
 
 
 def main() -> None:
@@ -116,7 +118,8 @@ def main() -> None:
             for name, (count, size) in EVEN.items():
                 Path(folder, f"{kind}-{name}.json").write_text(json.dumps(even_plan(count, size, kind == "copy")))
         print(torch.cuda.get_device_name(), "with PyTorch", torch.__version__)
-        print(f"{'name':18}{'graphfuse_us':>12}{'cub_us':>10}{'foreach_us':>12}{'speedup':>9}")
+        columns = ("graphfuse_us", "nodes_us", "cub_us", "foreach_us", "speedup")
+        print(f"{'name':18}" + "".join(f"{column:>13}" for column in columns))
         for path in sorted(WORKLOADS.glob("*.json")) + sorted(Path(folder).glob("*.json")):
             compare(sys.argv[1], ctypes.CDLL(library), path)
 

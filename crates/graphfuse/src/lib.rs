@@ -70,6 +70,8 @@ mod manual {
     struct NativeStructs;
     #[doc = include_str!("../../../docs/batches.md")]
     struct Batches;
+    #[doc = include_str!("../../../README.md")]
+    struct Readme;
 }
 
 /// Locks a mutex whose contents no panic can leave half changed.
