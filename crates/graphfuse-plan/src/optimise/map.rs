@@ -93,7 +93,7 @@ pub struct Map {
     /// The original's edges that other paths implied, and that are gone.
     pub redundant_edges: usize,
     /// Whether any node here was dropped as overwritten, or turned into a fill.
-    pub(super) follows_values: bool,
+    pub follows_values: bool,
 }
 
 /// What the passes did, at every depth.

@@ -159,6 +159,17 @@ pub fn propose(plan: &Plan, options: &Options) -> Result<Optimised, Cycle> {
 }
 
 impl Optimised {
+    /// `plan` as it is, sooner than [`Passes::NONE`] gives it, and without an estimate.
+    pub fn untouched(plan: &Plan) -> Self {
+        Self {
+            plan: plan.clone(),
+            map: Map::identity(plan, Reason::Off),
+            estimate: Estimate::default(),
+            objection: None,
+            ties: ties::Ties::default(),
+        }
+    }
+
     /// The second half of [`optimise`]: this, if the checker agrees, and otherwise the original.
     #[must_use]
     pub fn confirm(mut self, original: &Plan) -> Self {

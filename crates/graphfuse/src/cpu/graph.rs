@@ -120,8 +120,7 @@ impl Runner {
                 Payload::Free => _ = self.allocated.remove(&self.addresses.real(memory().start)),
                 Payload::MemOps(words) => {
                     for (index, word) in words.iter().enumerate() {
-                        mem_op(word, self.addresses.real(word.address))
-                            .map_err(|error| error.at_entry(index))?;
+                        mem_op(word).map_err(|error| error.at_entry(index))?;
                     }
                 }
                 Payload::Child(_)
@@ -162,7 +161,8 @@ unsafe fn read(address: u64, bytes: usize) -> u64 {
 
 /// # Safety
 /// As for [`read`].
-unsafe fn mem_op(word: &Word, address: u64) -> Result<()> {
+unsafe fn mem_op(word: &Word) -> Result<()> {
+    let address = word.address;
     // SAFETY: passed on to the caller.
     let found = unsafe { read(address, word.bytes) };
     match word.until {

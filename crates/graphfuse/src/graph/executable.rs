@@ -115,11 +115,10 @@ pub(super) fn prepare(
 ) -> Result<Optimised> {
     order::settle(plan, level, scratch)?;
     order::refuse_races(plan, level)?;
-    let proposal = optimise::propose(plan, &passes.into()).map_err(order::cycle)?;
-    Ok(match passes == Passes::NONE {
-        true => proposal,
-        false => proposal.confirm(plan),
-    })
+    match passes == Passes::NONE {
+        true => Ok(Optimised::untouched(plan)),
+        false => optimise::optimise(plan, &passes.into()).map_err(order::cycle),
+    }
 }
 
 impl Graph {

@@ -2,6 +2,7 @@
 
 use graphfuse_plan::dot::Dot;
 use graphfuse_plan::input::Input;
+use graphfuse_plan::optimise::Passes;
 use graphfuse_plan::{Plan, file, optimise, report};
 
 use super::{Executable, Graph, Level, order};
@@ -60,7 +61,11 @@ impl Graph {
 impl Executable {
     /// What the graph holds now, what the optimiser has made of it and what looks wrong in it.
     pub fn report(&self) -> Report {
-        report::explain(input(self.plan.clone(), &self.level), &self.optimised)
+        let estimated = (self.passes == Passes::NONE).then(|| {
+            optimise::optimise(&self.plan, &self.passes.into()).expect("cycles are refused")
+        });
+        let optimised = estimated.as_ref().unwrap_or(&self.optimised);
+        report::explain(input(self.plan.clone(), &self.level), optimised)
     }
 
     /// Why the checker refused the optimiser's work, if it did. The graph then runs as it was given.

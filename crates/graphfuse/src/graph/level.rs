@@ -22,6 +22,8 @@ pub(crate) struct Level {
     /// The edges that the user gave.
     pub edges: Vec<Edge>,
     pub infers_order: bool,
+    /// Whether no item has ever had bodies or scratch memory, which spares several walks over them.
+    pub flat: bool,
 }
 
 /// It keeps alive all that its node points at, in values that wait for launches in flight.
@@ -97,7 +99,7 @@ impl Payload {
 
     /// How many levels it holds, one within another.
     pub fn depth(&self) -> usize {
-        let inner = |body: &Level| body.items.iter().map(|item| item.payload.depth()).max();
+        let inner = |body: &Level| body.unless_flat().map(|it| it.1.payload.depth()).max();
         let depths = self
             .bodies()
             .iter()
@@ -107,6 +109,10 @@ impl Payload {
 }
 
 impl Item {
+    pub fn is_flat(&self) -> bool {
+        self.payload.bodies().is_empty() && self.memory.iter().all(|it| it.scratch_of().is_none())
+    }
+
     /// Visits its memory and its bodies'. An allocation may come more than once.
     pub fn each_allocation<'a>(&'a self, visit: &mut impl FnMut(&'a Arc<Allocation>)) {
         self.memory.iter().for_each(&mut *visit);
@@ -117,6 +123,26 @@ impl Item {
 }
 
 impl Level {
+    /// The items with their ids, or none if none has bodies or scratch memory.
+    pub fn unless_flat(&self) -> impl Iterator<Item = (NodeId, &Item)> {
+        let items = if self.flat { &[] } else { &self.items[..] };
+        (0..).map(NodeId).zip(items)
+    }
+
+    /// Puts `item` in the place of the one at `path`, and gives that.
+    pub fn replace(&mut self, path: &NodePath, item: Item) -> Item {
+        let level = self.inner(&path.within);
+        level.flat &= item.is_flat();
+        std::mem::replace(&mut level.items[path.node.index()], item)
+    }
+
+    #[inline]
+    fn inner(&mut self, way: &[(NodeId, u32)]) -> &mut Self {
+        way.iter().fold(self, |level, &(id, body)| {
+            &mut level.items[id.index()].payload.bodies_mut()[body as usize]
+        })
+    }
+
     pub fn each_allocation<'a>(&'a self, visit: &mut impl FnMut(&'a Arc<Allocation>)) {
         for item in &self.items {
             item.each_allocation(visit);
@@ -129,9 +155,9 @@ impl Level {
         way: &mut Vec<(NodeId, u32)>,
         visit: &mut impl FnMut(&Self, &[(NodeId, u32)]),
     ) {
-        for (id, item) in (0..).zip(&self.items) {
+        for (id, item) in self.unless_flat() {
             for (index, body) in (0..).zip(item.payload.bodies()) {
-                way.push((NodeId(id), index));
+                way.push((id, index));
                 visit(body, way);
                 body.each_inner(way, visit);
                 way.pop();
@@ -155,9 +181,6 @@ impl std::ops::Index<&NodePath> for Level {
 impl std::ops::IndexMut<&NodePath> for Level {
     #[inline]
     fn index_mut(&mut self, path: &NodePath) -> &mut Item {
-        let level = (path.within.iter()).fold(self, |level, &(id, body)| {
-            &mut level.items[id.index()].payload.bodies_mut()[body as usize]
-        });
-        &mut level.items[path.node.index()]
+        &mut self.inner(&path.within).items[path.node.index()]
     }
 }

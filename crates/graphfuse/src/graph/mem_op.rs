@@ -81,10 +81,11 @@ impl MemOp {
                 "pass slice(i..=i) of a buffer of u32 or u64",
             ));
         }
-        if self.window.allocation.place == Place::Managed {
+        let memory = &self.window.allocation;
+        if memory.place == Place::Managed || memory.scratch_of().is_some() {
             return Err(Error::invalid(
-                "the driver has no memory operations on managed memory",
-                "use a buffer from alloc or alloc_pinned",
+                "the driver has no memory operations on managed memory, or on that of Graph::alloc",
+                "use a buffer from Device::alloc or alloc_pinned",
             ));
         }
         Ok(())

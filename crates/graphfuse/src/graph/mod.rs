@@ -34,7 +34,7 @@ pub(crate) use volume::Solid;
 pub use volume::Volume;
 pub(crate) use work::Work;
 
-use crate::{Device, Error, Kernel, Launch, Result, Signature};
+use crate::{Device, Entry, Error, Kernel, Launch, Result, Signature};
 
 /// A graph that is being built. Each verb checks its node at once, and a refused one leaves no trace.
 ///
@@ -94,6 +94,7 @@ impl Device {
             items: Vec::new(),
             edges: Vec::new(),
             infers_order: true,
+            flat: true,
         };
         Graph {
             device: self.clone(),
@@ -134,6 +135,11 @@ impl Graph {
     pub fn named(&mut self, name: &str) -> &mut Self {
         self.name = Some(name.into());
         self
+    }
+
+    /// One fill or copy, from an [`Entry`] or a descriptor.
+    pub fn entry(&mut self, entry: impl Into<Entry>) -> Result<Node> {
+        self.add(Work::entry(&self.device, entry.into()))
     }
 
     /// Launches a kernel.
@@ -246,6 +252,7 @@ impl Graph {
         if let Payload::Host(host) = &item.payload {
             host.label.get_or_init(|| self.plan.label(id).to_string());
         }
+        self.level.flat &= item.is_flat();
         self.level.items.push(item);
         let graph = self.level.id;
         Node { graph, id }

@@ -21,7 +21,7 @@ pub(super) fn settle(plan: &mut Plan, level: &Level, scratch: &[Scratch]) -> Res
 }
 
 fn settle_level(plan: &mut Plan, level: &Level, mut edges: Vec<Edge>) -> Result<()> {
-    for (id, item) in plan.ids().zip(&level.items) {
+    for (id, item) in level.unless_flat() {
         for (index, body) in item.payload.bodies().iter().enumerate() {
             settle_level(&mut plan[id].kind.bodies_mut()[index], body, Vec::new())
                 .map_err(|error| error.at(format_args!("in {}", plan.label(id))))?;
@@ -39,7 +39,7 @@ fn settle_level(plan: &mut Plan, level: &Level, mut edges: Vec<Edge>) -> Result<
 
 /// Refuses two unordered nodes that touch the same bytes, one writing. Inference leaves none.
 pub(super) fn refuse_races(plan: &Plan, level: &Level) -> Result<()> {
-    for (id, item) in plan.ids().zip(&level.items) {
+    for (id, item) in level.unless_flat() {
         for (plan_inside, body) in plan[id].kind.bodies().iter().zip(item.payload.bodies()) {
             refuse_races(plan_inside, body)
                 .map_err(|error| error.at(format_args!("in {}", plan.label(id))))?;

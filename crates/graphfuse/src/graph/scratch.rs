@@ -179,7 +179,7 @@ pub(super) fn check_live(
 /// Accesses alone would not: order may be explicit, and a programmatic edge lets a kernel outlast the next.
 pub(super) fn edges(plan: &Plan, level: &Level, all: &[Scratch]) -> Result<Vec<Edge>> {
     let (mut edges, mut freed) = (Vec::new(), Vec::new());
-    for (id, item) in plan.ids().zip(&level.items) {
+    for (id, item) in level.unless_flat() {
         for memory in used_by(item) {
             if memory.scratch_of() != Some(level.id) {
                 return Err(Error::invalid(

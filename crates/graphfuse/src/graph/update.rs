@@ -4,7 +4,7 @@
 //! shape; instantiate again. Each step works on copies until it has succeeded.
 
 use std::borrow::Cow;
-use std::mem::{replace, swap};
+use std::mem::swap;
 use std::sync::Arc;
 
 use graphfuse_plan::graph::{Kind, Node as PlanNode, NodePath};
@@ -13,7 +13,8 @@ use graphfuse_plan::optimise::{Change, Fate, Optimised};
 use super::executable::{Backend, prepare};
 use super::{Executable, Node, Payload, View, Work, scratch, stranger, work};
 use crate::cuda::Edit;
-use crate::{Error, Kernel, Launch, Result, Signature};
+use crate::entry::Form;
+use crate::{Entry, Error, Kernel, Launch, Result, Signature, check};
 
 /// How an update took effect.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -61,6 +62,45 @@ impl Executable {
             swap(&mut call.arguments.bytes, &mut self.packed);
         }
         self.replace(node, Work::kernel(&self.device, kernel, launch, args))
+    }
+
+    /// Replaces `node` as [`Graph::entry`](crate::Graph::entry) would have added it.
+    ///
+    /// It is quickest where only a fill's value changes.
+    pub fn entry(&mut self, node: Node, entry: impl Into<Entry>) -> Result<Update> {
+        let entry = entry.into();
+        match self.set_value(node, &entry) {
+            Some(()) => Ok(Update::InPlace),
+            None => self.replace(node, Work::entry(&self.device, entry)),
+        }
+    }
+
+    /// `None` unless the entry is the node's own fill with a new value, and the instance took that.
+    fn set_value(&mut self, node: Node, entry: &Entry) -> Option<()> {
+        let (path, op) = (self.path(node).ok()?, check::shape(entry).ok()??);
+        let Kind::Transfer(old) = &mut self.plan.get_mut(&path)?.kind else {
+            return None;
+        };
+        let same_memory = match &entry.0 {
+            Form::Fill { dst, .. } => Arc::ptr_eq(&dst.allocation, &self.level[&path].memory[0]),
+            Form::RawFill(_) => self.level[&path].memory[0].scratch_of().is_none(),
+            _ => false,
+        };
+        let (map, within) = self.optimised.map.enter(&path.within)?;
+        let Fate::Kept { node, .. } = map.fates[path.node.index()] else {
+            return None;
+        };
+        if !same_memory || old.op.src().is_some() || old.op.dst() != op.dst() || map.follows_values
+        {
+            return None;
+        }
+        let at = NodePath { within, node };
+        if let Backend::Cuda(instance) = &mut self.backend {
+            instance.set_fill(&at, op).ok()?;
+        }
+        old.op = op;
+        self.optimised.plan.get_mut(&at)?.kind = Kind::Transfer(*old);
+        Some(())
     }
 
     /// Makes later launches skip `node`, though not the order that passes through it.
@@ -113,7 +153,7 @@ impl Executable {
             self.gated = None;
         }
 
-        let old = replace(&mut self.level[&path], item);
+        let old = self.level.replace(&path, item);
         let new = PlanNode {
             name,
             kind,
@@ -201,7 +241,7 @@ impl Executable {
         if let Some(cause) = &refusal {
             let cause = cause.to_string();
             update = Update::Rebuilt(cause.lines().next().unwrap_or_default().into());
-            self.level[path].flexible |= replaced.is_some();
+            self.level[path].flexible = true;
         }
         if let (Backend::Cuda(instance), Update::Rebuilt(_)) = (&mut self.backend, &update) {
             instance.rebuild(View::new(&optimised, &self.level))?;

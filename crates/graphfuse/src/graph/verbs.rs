@@ -38,32 +38,40 @@ macro_rules! verbs {
     };
 }
 
-verbs! {
-    /// Sets every byte to zero.
-    fn zero[T: Pod](device, dst: impl AsRef<Buffer<T>>) {
-        Work::entry(device, Entry::zero(dst))
-    }
+/// The same, for the verbs that are short for `entry`.
+macro_rules! entries {
+    ($($(#[$doc:meta])* fn $verb:ident($($name:ident: $type:ty),*);)*) => {
+        impl Graph {$(
+            $(#[$doc])*
+            pub fn $verb<T: Pod>(&mut self $(, $name: $type)*) -> Result<Node> {
+                self.entry(Entry::$verb($($name),*))
+            }
+        )*}
 
+        impl Executable {$(
+            #[doc = concat!("Replaces `node` as [`Graph::", stringify!($verb), "`] would have added it.")]
+            pub fn $verb<T: Pod>(&mut self, node: Node $(, $name: $type)*) -> Result<Update> {
+                self.entry(node, Entry::$verb($($name),*))
+            }
+        )*}
+    };
+}
+
+entries! {
+    /// Sets every byte to zero.
+    fn zero(dst: impl AsRef<Buffer<T>>);
     /// Sets every element to `value`, as [`Entry::fill`] does.
     #[doc(alias = "memset")]
-    fn fill[T: Pod](device, dst: impl AsRef<Buffer<T>>, value: T) {
-        Work::entry(device, Entry::fill(dst, value))
-    }
-
+    fn fill(dst: impl AsRef<Buffer<T>>, value: T);
     /// Copies `src` to `dst`, as [`Entry::copy`] does. Either may be pinned, and have gaps.
     #[doc(alias = "memcpy")]
-    fn copy[T: Pod](device, dst: impl AsRef<Buffer<T>>, src: impl AsRef<Buffer<T>>) {
-        Work::entry(device, Entry::copy(dst, src))
-    }
+    fn copy(dst: impl AsRef<Buffer<T>>, src: impl AsRef<Buffer<T>>);
+}
 
+verbs! {
     /// Copies a box to another of the same shape.
     fn copy_3d[T: Pod](device, dst: &Volume<T>, src: &Volume<T>) {
         Work::copy_3d(device, dst, src)
-    }
-
-    /// One fill or copy, from an [`Entry`] or a descriptor.
-    fn entry[](device, entry: impl Into<Entry>) {
-        Work::entry(device, entry.into())
     }
 
     /// Any number of fills and copies as one node, with the effect of running in order.

@@ -78,8 +78,9 @@ impl<S: Signature> Declaration<S> {
             LoadedFunction::new(unsafe { self.module.load(context) }?, &self.name)
         };
         let loaded = device.context().map(load).transpose().map_err(here)?;
-        let real = loaded.as_ref().and_then(LoadedFunction::parameter_sizes);
-        if let Some(real) = real.or_else(|| self.module.stated_sizes(&self.name)) {
+        // The driver tells the number of parameters only by failing, which a sanitizer reports.
+        let stated = self.module.stated_sizes(&self.name);
+        if let Some(real) = stated.or_else(|| loaded.as_ref()?.parameter_sizes()) {
             compare(S::SIZES, &real).map_err(here)?;
         }
         let function = Function {

@@ -199,6 +199,13 @@ impl Instance {
         })
     }
 
+    /// Gives a single fill's node a new value, and nothing else.
+    #[inline]
+    pub fn set_fill(&mut self, at: &NodePath, op: Op) -> Result<()> {
+        let _entered = self.context.enter()?;
+        self.change_ops(at, &|| std::slice::from_ref(&op).into(), true)
+    }
+
     /// After an error, it goes on following the plan as it was, if need be by instantiating it again.
     pub fn edit(&mut self, at: &NodePath, edit: Edit<'_>) -> Result<()> {
         let _entered = self.context.enter()?;
@@ -220,6 +227,9 @@ impl Instance {
         match (&item.payload, spot(&mut self.lowered.spots, at)) {
             (Payload::Empty, _) => Ok(()),
             (Payload::Host(_), _) => self.set_node(at, &item.payload, enabled),
+            (_, Some(Spot::Launches { launches, .. })) if launches.has_fill_node() => Err(cannot(
+                "disable its own fill node, and keep the order through it,",
+            )),
             (
                 Payload::Ops | Payload::Solid(_) | Payload::Table(_) | Payload::Kernel(_),
                 Some(spot),

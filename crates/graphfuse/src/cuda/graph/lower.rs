@@ -7,7 +7,7 @@
 use std::ptr::null;
 use std::sync::{Arc, LazyLock};
 
-use graphfuse_plan::graph::{Condition, Edge, Kind};
+use graphfuse_plan::graph::{Condition, Edge, Kind, Node};
 use graphfuse_plan::{NodeId, Op, order};
 use graphfuse_sys::*;
 
@@ -224,17 +224,20 @@ impl Lowerer {
         {
             return Ok((Spot::Fixed, self.empty(after)?));
         }
+        let lowering = self.lowering(node, item);
         let (spot, end) = match (&node.kind, payload) {
-            (kind, Payload::Ops) => {
-                self.ops(kind.ops(), matches!(kind, Kind::Transfer(_)), item, after)?
-            }
+            (kind, Payload::Ops) => self.ops(
+                kind.ops(),
+                matches!(kind, Kind::Transfer(_)),
+                lowering,
+                after,
+            )?,
             (_, Payload::Solid(solid)) => {
                 let first = self.lowered.addresses.ops(&solid.layers[..1])[0];
-                let own = solid_params(solid, &first)
-                    .filter(|_| self.lowering(item) == Lowering::Fastest);
+                let own = solid_params(solid, &first).filter(|_| lowering == Lowering::Fastest);
                 match own.and_then(|copy| self.solid(&copy, after).ok()) {
                     Some(node) => (Spot::Solid(node), node),
-                    None => self.ops(&solid.layers, false, item, after)?,
+                    None => self.ops(&solid.layers, false, lowering, after)?,
                 }
             }
             (_, Payload::Table(table)) => self.launches(Launches::of_table(table), after)?,
@@ -328,8 +331,10 @@ impl Lowerer {
         Ok(node)
     }
 
-    fn lowering(&self, item: Option<&Item>) -> Lowering {
-        match !self.style.exported && item.map_or(self.style.flexible, |item| item.flexible) {
+    /// A disabled node becomes a kernel, which can be disabled: see [`Launches::has_fill_node`].
+    fn lowering(&self, node: &Node, item: Option<&Item>) -> Lowering {
+        let flexible = item.map_or(self.style.flexible, |item| item.flexible);
+        match !node.enabled || flexible && !self.style.exported {
             true => Lowering::OneKernel,
             false => Lowering::Fastest,
         }
@@ -339,11 +344,11 @@ impl Lowerer {
         &self,
         ops: &[Op],
         alone: bool,
-        item: Option<&Item>,
+        lowering: Lowering,
         after: After<'_>,
     ) -> Result<(Spot, CUgraphNode)> {
         let ops = self.lowered.addresses.ops(ops);
-        let launches = Launches::new(self.context, &ops, alone, self.lowering(item))?;
+        let launches = Launches::new(self.context, &ops, alone, lowering)?;
         if !matches!(
             launches.commands(),
             [Command::Fill(_) | Command::Copy { .. }]

@@ -111,7 +111,7 @@ fn host(fn_: CUhostFn, user_data: *mut c_void) -> CUgraphNodeParams {
     })
 }
 
-fn mem_op(word: &Word, addresses: &Addresses) -> CUstreamBatchMemOpParams {
+fn mem_op(word: &Word) -> CUstreamBatchMemOpParams {
     let mut op = CUstreamBatchMemOpParams::default();
     op.write_value = CUstreamMemOpValueParams {
         operation: match (word.until, word.bytes) {
@@ -120,7 +120,7 @@ fn mem_op(word: &Word, addresses: &Addresses) -> CUstreamBatchMemOpParams {
             (Some(_), 4) => CU_STREAM_MEM_OP_WAIT_VALUE_32,
             (Some(_), _) => CU_STREAM_MEM_OP_WAIT_VALUE_64,
         },
-        address: addresses.real(word.address),
+        address: word.address,
         value: word.value,
         flags: match word.until {
             None => CU_STREAM_WRITE_VALUE_DEFAULT,
@@ -163,7 +163,7 @@ pub(super) fn with_node<R>(
             }))
         }),
         Payload::MemOps(words) => {
-            let mut ops = Vec::from_iter(words.iter().map(|word| mem_op(word, addresses)));
+            let mut ops = Vec::from_iter(words.iter().map(mem_op));
             lend(&mut node(CU_GRAPH_NODE_TYPE_BATCH_MEM_OP, |it| {
                 it.mem_op = CUDA_BATCH_MEM_OP_NODE_PARAMS {
                     ctx: context.raw,

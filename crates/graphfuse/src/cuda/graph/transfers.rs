@@ -44,6 +44,14 @@ impl Launches {
         }
     }
 
+    /// Such a node must never be disabled: driver 580 then lets the nodes after it start before those
+    /// before it have ended. Disabled kernels and copies keep their order.
+    pub fn has_fill_node(&self) -> bool {
+        self.commands()
+            .iter()
+            .any(|it| matches!(it, Command::Fill(_)))
+    }
+
     /// Whether any fills and copies at all can take its place.
     pub fn is_one_kernel(&self) -> bool {
         matches!(self.commands(), [Command::Kernel { .. }])

@@ -259,6 +259,12 @@ fn cuda_c_and_binaries_load(device: &Device) -> Outcome {
             );
             let image = std::fs::read(folder.path().join("image"))?;
             check(Module::from_binary(&image))?;
+            let wrong = Module::from_binary(&image).kernel::<(InOut<u32>, u32, u64)>("bump");
+            // SAFETY: it is refused, and never launched.
+            refused(
+                unsafe { wrong.declare(device) },
+                &["parameter 2 is declared with 8 bytes, but has 4"],
+            );
             refused(
                 check(Module::from_binary(&image[..image.len() - 9])),
                 &["before its header says"],

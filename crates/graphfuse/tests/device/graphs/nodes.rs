@@ -177,7 +177,9 @@ fn scratch_memory_lives_from_alloc_to_free(device: &Device) -> Outcome {
         Entry::copy(&second, &out),
         Entry::fill(second.slice(..1)?, 7),
     ])?;
-    graph.mem_ops([MemOp::write(second.slice(1..2)?, 2)])?;
+    let word = graph.mem_ops([MemOp::write(second.slice(1..2)?, 2)]);
+    refused(word, &["no memory operations"]);
+    graph.fill(second.slice(1..2)?, 2)?;
     graph.copy(&out, &second)?;
     graph.alloc::<u8>(0)?;
     drop(second);

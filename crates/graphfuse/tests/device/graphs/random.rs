@@ -348,12 +348,13 @@ fn random_graphs_match_the_model_before_and_after_updates(device: &Device) -> Ou
     });
     let (mut shrunk, mut updates) = (0, [0; 2]);
     for seed in seeds.clone() {
+        let here = |error| format!("seed {seed}: {error}");
         let rng = &mut Rng::with_seed(seed);
         let (mut steps, mut built) = (steps(rng, 0, false), Vec::new());
         for optimise in [false, true] {
             let mut graph = world.graph(&mut steps, 0)?;
             graph.optimise(optimise).shuffle(seed);
-            built.push(graph.build()?);
+            built.push(graph.build().map_err(here)?);
         }
         let report = built[1].report();
         shrunk += u64::from(report.nodes_after() < report.nodes());
@@ -366,8 +367,11 @@ fn random_graphs_match_the_model_before_and_after_updates(device: &Device) -> Ou
             for (optimised, step) in built.iter_mut().enumerate() {
                 all.upload(&start[..all.len()])?;
                 pinned.upload(&start[all.len()..])?;
-                step.launch()?;
-                step.launch()?;
+                (step
+                    .launch()
+                    .and_then(|()| step.launch())
+                    .and_then(|()| device.synchronize()))
+                .map_err(here)?;
                 let found = [all.download()?, pinned.download()?].concat();
                 let wrong = (0..found.len()).find(|&word| found[word] != expected[word]);
                 assert_eq!(
@@ -377,9 +381,7 @@ fn random_graphs_match_the_model_before_and_after_updates(device: &Device) -> Ou
                 );
             }
             for _ in 0..if round < 3 { rng.u8(1..4) } else { 0 } {
-                let made = world
-                    .change(rng, &mut steps, &mut built)
-                    .map_err(|it| format!("seed {seed}: {it}"))?;
+                let made = world.change(rng, &mut steps, &mut built).map_err(here)?;
                 made.iter()
                     .for_each(|it| updates[usize::from(*it != Update::InPlace)] += 1);
             }

@@ -11,6 +11,7 @@ tests! {
         an_update_undoes_the_reason_for_a_rewrite,
         a_new_conflict_gets_its_edge,
         a_batch_takes_any_entries,
+        order_passes_through_a_disabled_node,
         a_refused_update_leaves_the_graph_working,
         a_kernel_changes_its_function_and_buffers,
     ],
@@ -72,6 +73,42 @@ fn a_new_conflict_gets_its_edge(device: &Device) -> Outcome {
     // The chain already puts the first node before the third.
     in_place(step.kernel(third, &kit.mix, one(), (&b, &a, 1, 0)));
     assert_eq!(run(&mut step, &b)?, [(11 * 3 + 25) * 3 + 25]);
+    Ok(())
+}
+
+/// Driver 580 gets this wrong for a fill node of its own, above all beside another branch.
+fn order_passes_through_a_disabled_node(device: &Device) -> Outcome {
+    let (kit, slow, cells) = (
+        Kit::new(device)?,
+        device.alloc::<u32>(1 << 16)?,
+        device.alloc::<u32>(3)?,
+    );
+    let (last, cell) = (slow.slice((1 << 16) - 1..)?, |i: usize| {
+        cells.slice(i..=i).unwrap()
+    });
+    for kind in ["fill", "copy", "kernel", "batch"] {
+        let mut graph = device.graph();
+        graph.optimise(false).infer_order(false);
+        let first = graph.kernel(&kit.bump, one(), (&slow, 1 << 16, 1))?;
+        let beside = graph.kernel(&kit.bump, one(), (&cell(0), 1, 1))?;
+        let skipped = match kind {
+            "fill" => graph.fill(cell(1), 1),
+            "copy" => graph.copy(cell(1), cell(2)),
+            "kernel" => graph.kernel(&kit.bump, one(), (&cell(1), 1, 1)),
+            _ => graph.batch([Entry::copy(cell(2), cell(1)), Entry::zero(cell(1))]),
+        }?;
+        let after = graph.fill(&last, 2)?;
+        for (from, to) in [(first, beside), (first, skipped), (skipped, after)] {
+            graph.edge(from, to)?;
+        }
+        let mut step = graph.build()?;
+        step.disable(skipped)?;
+        for _ in 0..3 {
+            assert_eq!(run(&mut step, &last)?, [2], "through a {kind}");
+            in_place(step.enable(skipped));
+            in_place(step.disable(skipped));
+        }
+    }
     Ok(())
 }
 
