@@ -86,7 +86,10 @@ fn order_passes_through_a_disabled_node(device: &Device) -> Outcome {
     let (last, cell) = (slow.slice((1 << 16) - 1..)?, |i: usize| {
         cells.slice(i..=i).unwrap()
     });
-    for kind in ["fill", "copy", "kernel", "batch"] {
+    let (image, pinned) = (device.alloc_2d::<u8>(2, 2)?, device.alloc_pinned(1)?);
+    for kind in [
+        "fill", "copy", "2D copy", "upload", "download", "kernel", "batch",
+    ] {
         let mut graph = device.graph();
         graph.optimise(false).infer_order(false);
         let first = graph.kernel(&kit.bump, one(), (&slow, 1 << 16, 1))?;
@@ -94,6 +97,9 @@ fn order_passes_through_a_disabled_node(device: &Device) -> Outcome {
         let skipped = match kind {
             "fill" => graph.fill(cell(1), 1),
             "copy" => graph.copy(cell(1), cell(2)),
+            "2D copy" => graph.copy(image.view(.., ..1)?, image.view(.., 1..)?),
+            "upload" => graph.copy(cell(1), &pinned),
+            "download" => graph.copy(&pinned, cell(1)),
             "kernel" => graph.kernel(&kit.bump, one(), (&cell(1), 1, 1)),
             _ => graph.batch([Entry::copy(cell(2), cell(1)), Entry::zero(cell(1))]),
         }?;
