@@ -12,9 +12,9 @@ from pathlib import Path
 CRATE = Path(__file__).resolve().parent.parent / "crates/graphfuse"
 KERNELS = CRATE / "kernels"
 LIBRARIES = Path(sysconfig.get_paths()["purelib"]) / "nvidia/cuda_nvrtc/lib"
-OPTIONS = ["--gpu-architecture=compute_60", "--std=c++17", "-default-device", f"--include-path={KERNELS}"]
-# For the tests of clusters and programmatic launch.
-HOPPER = "--gpu-architecture=compute_90"
+OPTIONS = ["--std=c++17", "-default-device", f"--include-path={KERNELS}"]
+# Those that need more than 6.0: for a large argument, and for the tests of clusters and programmatic launch.
+CAPABILITIES = {"wide": 70, "hopper": 90}
 
 
 def output(nvrtc: ctypes.CDLL, program: ctypes.c_void_p, what: str) -> str:
@@ -39,7 +39,7 @@ def compile_to_ptx(source: Path, options: list[str]) -> str:
 
 def main() -> None:
     for source in sorted(CRATE.rglob("*.cu")):
-        options = [HOPPER, *OPTIONS[1:]] if source.stem == "hopper" else OPTIONS
+        options = [f"--gpu-architecture=compute_{CAPABILITIES.get(source.stem, 60)}", *OPTIONS]
         ptx, target = compile_to_ptx(source, options), source.with_suffix(".ptx")
         if "--check" not in sys.argv:
             target.write_text(ptx)

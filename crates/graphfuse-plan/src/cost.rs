@@ -16,9 +16,15 @@ pub struct CostModel {
     pub link_bandwidth: f64,
     /// A driver's fill node.
     pub fill: f64,
+    /// A driver's fill node of one short row, which takes a slower path than a longer one.
+    pub small_fill: f64,
+    /// Bytes that such a fill writes in a microsecond.
+    pub small_fill_bandwidth: f64,
+    /// The most bytes in such a fill.
+    pub small_fill_bytes: u64,
     /// A driver's copy node.
     pub copy: f64,
-    /// Starting a run of the driver's fill and copy nodes.
+    /// Starting a run of the driver's small fills, or of copies that leave the device.
     pub switch: f64,
     /// The least that one row of a driver's pitched fill takes.
     pub fill_row: f64,
@@ -65,17 +71,20 @@ pub struct CostModel {
 }
 
 impl Default for CostModel {
-    /// An H100 with driver 580. `docs/optimiser.md` says which figures are measured.
+    /// An H100 or H200 with driver 580. `docs/optimiser.md` says which figures are measured.
     fn default() -> Self {
         Self {
             bandwidth: 3.3e6,
             link_bandwidth: 5e4,
-            fill: 1.55,
-            copy: 0.93,
-            switch: 0.8,
+            fill: 1.06,
+            small_fill: 0.9,
+            small_fill_bandwidth: 6800.0,
+            small_fill_bytes: 4096,
+            copy: 1.0,
+            switch: 1.45,
             fill_row: 6.1e-4,
             batch_row: 3.7e-5,
-            launch: 2.2,
+            launch: 1.2,
             entry: 1e-4,
             serial_entry: 0.5,
             thin_entries: 2,
@@ -105,7 +114,7 @@ pub(crate) struct Load {
     pub latency: f64,
     /// The part of that which other nodes cannot overlap.
     pub work: f64,
-    /// Whether it is one of the driver's fills or copies.
+    /// Whether the device has to [switch](CostModel::switch) from kernels to run it.
     pub transfer: bool,
 }
 
@@ -184,9 +193,19 @@ impl CostModel {
     pub(crate) fn driver(&self, op: &Op) -> Load {
         let time = match op.src() {
             Some(_) => self.copy + self.traffic(op, self.batch_row),
+            None if self.is_small_fill(op) => {
+                self.small_fill + op.dst().bytes() as f64 / self.small_fill_bandwidth
+            }
             None => self.fill + self.traffic(op, self.fill_row),
         };
-        Load::busy(time, true)
+        Load::busy(time, self.is_small_fill(op))
+    }
+
+    /// Whether `op` is a fill that, between two kernels, is faster as a kernel than as the
+    /// driver's node. A back end runs a batch of only such a fill as a kernel.
+    pub fn is_small_fill(&self, op: &Op) -> bool {
+        let dst = op.dst();
+        op.src().is_none() && dst.is_contiguous() && dst.bytes() <= self.small_fill_bytes
     }
 
     /// `ops` as the launches that a back end makes of them.
@@ -194,6 +213,7 @@ impl CostModel {
         let is_plain = |op: &Op| op.flattened().dst().rows() < self.plain_rows;
         if let [op] = ops
             && is_plain(op)
+            && !self.is_small_fill(op)
         {
             return self.driver(op);
         }
@@ -207,9 +227,15 @@ impl CostModel {
             time += if is_thin(&wave) && waves.peek().is_some_and(is_thin) {
                 let more = std::iter::from_fn(|| waves.next_if(is_thin)).flatten();
                 self.launch + self.serial_entry * (wave.len() + more.count() - 1) as f64
-            } else if wave.len() == 1 && is_plain(first) {
-                after_plain = true;
-                self.driver(first).latency + if switch { self.switch } else { 0.0 }
+            } else if ops.len() > 1 && wave.len() == 1 && is_plain(first) {
+                let load = self.driver(first);
+                after_plain = load.transfer;
+                load.latency
+                    + if switch && load.transfer {
+                        self.switch
+                    } else {
+                        0.0
+                    }
             } else {
                 let entry =
                     |&at: &u32| self.entry + self.traffic(&ops[at as usize], self.batch_row);

@@ -49,6 +49,9 @@ impl Draft {
         order.sort_by_key(|&at| placed[at].slot);
 
         let transfers = steps.iter().filter(|step| step.op().is_some()).count();
+        let busy = (input.members.iter())
+            .filter(|id| input.classes[id.index()] != Class::Empty)
+            .count();
         let together = |&a: &usize, &b: &usize| {
             let device = steps[a].device();
             passes.fuse
@@ -59,12 +62,15 @@ impl Draft {
         for group in order.chunk_by(together) {
             if passes.fuse && steps[group[0]].op().is_some() {
                 let apart: f64 = group.iter().map(|&at| input.loads[at].latency).sum();
-                let limit = apart
-                    + if group.len() > 1 {
-                        cost.switch
-                    } else {
-                        -cost.least_saving
-                    };
+                let switches = group.iter().any(|&at| input.loads[at].transfer);
+                let switch = if switches { cost.switch } else { 0.0 };
+                let limit = match group {
+                    [_, _, ..] => apart + switch,
+                    // A small fill gains as a kernel only between two others, and is settled earlier if it is not.
+                    _ if busy == 1 => apart + switch - cost.least_saving,
+                    _ if switches => 0.0,
+                    _ => apart - cost.least_saving,
+                };
                 if draft.fuse(steps, group, limit, options) {
                     continue;
                 }

@@ -9,7 +9,7 @@ use super::{Estimate, Fate, Map, Options, Origin, Passes, Reason, segments, tidy
 use crate::cost::Load;
 use crate::graph::{Edge, Kind};
 use crate::order::{self, Cycle, Links};
-use crate::{NodeId, Plan};
+use crate::{NodeId, Op, Plan};
 
 pub(super) fn optimise(plan: &Plan, options: &Options) -> Result<(Plan, Map, Estimate), Cycle> {
     let Options { passes, cost, .. } = options;
@@ -161,13 +161,19 @@ fn rewrite_segments(
                 .find(|node| inside(node).is_none())
                 .map(|&node| NodeId(node))
         });
+        let is_kernel = |id: NodeId| matches!(kept.plan[id].kind, Kind::Kernel(_));
+        // Beside other branches a switch delays nothing, and a new kernel may change their layout.
+        let between_kernels = chain && outside.iter().all(|id| id.is_some_and(is_kernel));
+        let may_gain = |op: &Op| {
+            !op.dst().is_contiguous() || between_kernels && options.cost.is_small_fill(op)
+        };
         // Most segments of a model's graph hold one node, which is settled at a glance.
         let mut busy = members
             .iter()
             .filter(|id| classes[id.index()] != Class::Empty);
         if let (Some(&node), None) = (busy.next(), busy.next())
             && let is_transfer = classes[node.index()] == Class::Transfer
-            && (!is_transfer || kept.plan[node].kind.ops()[0].dst().is_contiguous())
+            && !(is_transfer && may_gain(&kept.plan[node].kind.ops()[0]))
         {
             if is_transfer && options.passes.fuse {
                 let [after, before] = outside;

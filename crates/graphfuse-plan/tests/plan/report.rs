@@ -81,7 +81,12 @@ fn a_chain_of_copies_becomes_one_node() {
 
 #[test]
 fn nothing_to_gain_is_said_with_its_cause() {
-    let apart = report(chain([slot(0), barrier(), slot(1), barrier()]));
+    let apart = report(chain([
+        slot(0),
+        barrier(),
+        copy(bytes(1 << 20, 64), bytes(2 << 20, 64)),
+        barrier(),
+    ]));
     let json = parsed(&apart);
     assert_eq!(
         (&json["verdict"], apart.nodes_after()),

@@ -13,6 +13,7 @@ use crate::{Result, lock};
 #[derive(Default)]
 pub(super) struct Kernels {
     batch: Mutex<Option<[CUfunction; 8]>>,
+    wide: Mutex<Option<[CUfunction; 3]>>,
     table: Mutex<Option<[CUfunction; 2]>>,
     blocks: Mutex<Option<[CUfunction; 1]>>,
 }
@@ -24,6 +25,8 @@ pub(super) enum BatchKernel {
     Many(Shapes),
     /// A wave whose pieces are in its argument.
     Few(Shapes),
+    /// The same with a larger argument, from `kernels/wide.cu`.
+    Wide(Shapes),
     Serial,
     Steps,
 }
@@ -44,10 +47,21 @@ impl Context {
         let index = match kernel {
             BatchKernel::Many(shapes) => shapes as usize,
             BatchKernel::Few(shapes) => 3 + shapes as usize,
+            BatchKernel::Wide(shapes) => return Ok(self.wide_kernels()?[shapes as usize]),
             BatchKernel::Serial => 6,
             BatchKernel::Steps => 7,
         };
         Ok(self.load(&self.kernels.batch, PTX.as_bytes(), names)?[index])
+    }
+
+    fn wide_kernels(&self) -> Result<[CUfunction; 3]> {
+        const PTX: &str = concat!(include_str!("../../kernels/wide.ptx"), "\0");
+        let names = [
+            c"graphfuse_wide_lines",
+            c"graphfuse_wide_tiles",
+            c"graphfuse_wide_ragged",
+        ];
+        self.load(&self.kernels.wide, PTX.as_bytes(), names)
     }
 
     /// The survey and the sweep.

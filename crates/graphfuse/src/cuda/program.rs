@@ -4,7 +4,9 @@
 use std::borrow::Cow;
 
 use bytemuck::{Pod, Zeroable, bytes_of, cast_slice};
+use graphfuse_plan::cost::CostModel;
 use graphfuse_plan::{Op, Region, Waves, graph::Place};
+use graphfuse_sys::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
 
 use super::command::Command;
 use super::context::Context;
@@ -17,6 +19,8 @@ use crate::{Error, Result};
 
 /// The pieces that a launch's argument holds.
 const INLINE_PIECES: usize = 120;
+/// The same for `kernels/wide.cu`.
+const WIDE_PIECES: usize = 1000;
 /// One block runs waves of up to this many small ops sooner than a launch for each would.
 const THIN_WAVE: usize = 2;
 
@@ -33,7 +37,7 @@ pub(crate) enum Lowering {
 /// that are in flight need no care. It does not hold the memory that it fills and copies.
 pub(crate) struct Program {
     pub commands: Vec<Command>,
-    _table: Option<Block>,
+    table: Option<Block>,
 }
 
 enum Stage {
@@ -67,6 +71,39 @@ impl Program {
         waves: &Waves,
         lowering: Lowering,
     ) -> Result<Self> {
+        Self::with_room(context, ops, waves, lowering, INLINE_PIECES)
+    }
+
+    /// The launches for a batch that the optimiser made, which run among a graph's other kernels.
+    pub fn in_graph(context: &'static Context, ops: &[Op], lowering: Lowering) -> Result<Self> {
+        let lowering = among_kernels(ops, lowering);
+        Self::new(context, ops, &Waves::new(ops), lowering)
+    }
+
+    /// As [`in_graph`](Self::in_graph), for a graph that will have to own the table. Owning anything
+    /// slows each of its launches by about 2 µs, so this does without a table where it can.
+    pub fn given_away(context: &'static Context, ops: &[Op]) -> Result<Self> {
+        let room = match context.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? {
+            7.. => WIDE_PIECES,
+            _ => INLINE_PIECES,
+        };
+        let lowering = among_kernels(ops, Lowering::Fastest);
+        Self::with_room(context, ops, &Waves::new(ops), lowering, room)
+    }
+
+    /// Whether its commands point at memory that it owns.
+    pub fn has_table(&self) -> bool {
+        self.table.is_some()
+    }
+
+    /// A wave of up to `room` pieces travels in its launch's argument.
+    fn with_room(
+        context: &'static Context,
+        ops: &[Op],
+        waves: &Waves,
+        lowering: Lowering,
+        room: usize,
+    ) -> Result<Self> {
         let mut table = Vec::new();
         let mut stages = stages(context, ops, waves, lowering, &mut table).ok_or_else(too_large)?;
         if lowering == Lowering::OneKernel && stages.len() > 1 {
@@ -75,7 +112,7 @@ impl Program {
         if lowering == Lowering::OneKernel && stages.is_empty() {
             stages.push(Stage::Parallel(Wave::default()));
         }
-        let is_inline = |wave: &Wave| wave.pieces.len() <= INLINE_PIECES;
+        let is_inline = |wave: &Wave| wave.pieces.len() <= room;
         let needs_table = stages.iter().any(|stage| match stage {
             Stage::Plain(_) => false,
             Stage::Parallel(wave) => !is_inline(wave),
@@ -96,26 +133,22 @@ impl Program {
                 from_table(BatchKernel::Many(wave.shapes), &wave)
             }
             Stage::Parallel(wave) => {
+                let (which, room) = match wave.pieces.len() {
+                    ..=INLINE_PIECES => (BatchKernel::Few(wave.shapes), INLINE_PIECES),
+                    _ => (BatchKernel::Wide(wave.shapes), WIDE_PIECES),
+                };
                 let mut argument = [
                     bytes_of(&wave.runs_alone()),
                     cast_slice(&table[wave.pieces]),
                 ]
                 .concat();
-                argument.resize(
-                    size_of_val(&wave.runs) + INLINE_PIECES * size_of::<Piece>(),
-                    0,
-                );
-                kernel(
-                    context,
-                    BatchKernel::Few(wave.shapes),
-                    wave.blocks.max(1),
-                    argument,
-                )
+                argument.resize(size_of_val(&wave.runs) + room * size_of::<Piece>(), 0);
+                kernel(context, which, wave.blocks.max(1), argument)
             }
         });
         Ok(Self {
             commands: commands.collect::<Result<_>>()?,
-            _table: block,
+            table: block,
         })
     }
 
@@ -154,7 +187,7 @@ impl Program {
         )?;
         Ok(Self {
             commands: vec![command],
-            _table: Some(block),
+            table: Some(block),
         })
     }
 
@@ -166,6 +199,13 @@ impl Program {
         self.commands
             .iter()
             .try_for_each(|command| unsafe { command.enqueue(queue) })
+    }
+}
+
+fn among_kernels(ops: &[Op], lowering: Lowering) -> Lowering {
+    match ops {
+        [op] if CostModel::default().is_small_fill(op) => Lowering::OneKernel,
+        _ => lowering,
     }
 }
 

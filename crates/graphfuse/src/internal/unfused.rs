@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use graphfuse_plan::graph::{Kind, Transfer};
-use graphfuse_plan::{Op, Plan, Waves, order};
+use graphfuse_plan::{Op, Plan, order};
 use graphfuse_sys::CUgraphNode;
 
 use crate::check::Checker;
@@ -161,7 +161,7 @@ impl Builder {
                 } else {
                     Lowering::Fastest
                 };
-                let program = Program::new(context, ops, &Waves::new(ops), lowering)?;
+                let program = Program::in_graph(context, ops, lowering)?;
                 let commands = program.commands.clone();
                 self.programs.push(program);
                 commands

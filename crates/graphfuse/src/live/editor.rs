@@ -4,7 +4,7 @@
 use std::ptr::null;
 use std::sync::Arc;
 
-use graphfuse_plan::Waves;
+use graphfuse_plan::Op;
 use graphfuse_plan::graph::Kind;
 use graphfuse_sys::*;
 
@@ -12,11 +12,14 @@ use super::places;
 use super::read::{self, Link, ask};
 use super::rewrite::Editor;
 use crate::Result;
-use crate::cuda::{Command, Context, Lowering, Program};
+use crate::cuda::{Command, Context, Program};
+
+/// Chooses the launches for a batch.
+pub(super) type Lower = fn(&'static Context, &[Op]) -> Result<Program>;
 
 pub(super) struct DriverEditor {
     driver: &'static Driver,
-    lowering: Lowering,
+    lower: Lower,
 }
 
 /// A node to add.
@@ -42,10 +45,10 @@ impl Work {
 impl DriverEditor {
     /// # Safety
     /// Every graph and node that it is given must be live, and not in use on another thread.
-    pub unsafe fn new(lowering: Lowering) -> Result<Self> {
+    pub unsafe fn new(lower: Lower) -> Result<Self> {
         Ok(Self {
             driver: driver()?,
-            lowering,
+            lower,
         })
     }
 }
@@ -72,12 +75,12 @@ impl Editor for DriverEditor {
                 });
             }
             Kind::Batch(batch) => {
-                let (context, waves) = (places::context(batch.device)?, Waves::new(&batch.ops));
-                let program = Arc::new(Program::new(context, &batch.ops, &waves, self.lowering)?);
+                let context = places::context(batch.device)?;
+                let program = Arc::new((self.lower)(context, &batch.ops)?);
                 work.extend(program.commands.iter().map(|command| Work::Launch {
                     context,
                     command: command.clone(),
-                    program: Some(program.clone()),
+                    program: program.has_table().then(|| program.clone()),
                 }));
             }
             _ => {}

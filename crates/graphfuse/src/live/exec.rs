@@ -29,6 +29,7 @@ pub struct CapturedExec {
     /// The original, which has every update. `None` only during the drop.
     graph: Option<CapturedGraph>,
     flags: u64,
+    can_clone: bool,
     paths: HashMap<CUgraphNode, NodePath>,
     disabled: HashSet<CUgraphNode>,
     /// `None` once it has fallen behind the original.
@@ -61,6 +62,7 @@ impl CapturedExec {
             context,
             graph: Some(graph),
             flags,
+            can_clone: instance.is_clone,
             paths: instance
                 .nodes()
                 .map(|(node, path)| (node, path.clone()))
@@ -116,22 +118,30 @@ impl CapturedExec {
     pub fn set_enabled(&mut self, node: *mut c_void, enabled: bool) -> Result<()> {
         let _entered = self.context.enter()?;
         let node = self.find(node)?;
-        let (CU_GRAPH_NODE_TYPE_KERNEL | CU_GRAPH_NODE_TYPE_MEMSET | CU_GRAPH_NODE_TYPE_MEMCPY) =
-            self.kind(node)?
-        else {
-            let error = Error::invalid(
-                "only kernels, fills and copies can be disabled",
-                "for a child graph, disable the nodes inside it",
-            );
-            return Err(self.at(node, error));
-        };
-        match enabled {
+        let refuse = |problem, help| Err(self.at(node, Error::invalid(problem, help)));
+        match self.kind(node)? {
+            CU_GRAPH_NODE_TYPE_KERNEL => {}
+            CU_GRAPH_NODE_TYPE_MEMSET | CU_GRAPH_NODE_TYPE_MEMCPY if self.can_clone || enabled => {}
+            CU_GRAPH_NODE_TYPE_MEMSET | CU_GRAPH_NODE_TYPE_MEMCPY => {
+                return refuse(
+                    "a fill or copy cannot be disabled in a graph that cannot be cloned, since the driver may lose the order through it",
+                    "point it at memory that nothing reads",
+                );
+            }
+            _ => {
+                return refuse(
+                    "only kernels, fills and copies can be disabled",
+                    "for a child graph, disable the nodes inside it",
+                );
+            }
+        }
+        let changed = match enabled {
             true => self.disabled.remove(&node),
             false => self.disabled.insert(node),
         };
         // SAFETY: the context is entered, and we own the graph.
         self.instance
-            .take_if(|it| !unsafe { it.set_enabled(node, enabled) });
+            .take_if(|it| changed && !unsafe { it.set_enabled(node, enabled) });
         Ok(())
     }
 

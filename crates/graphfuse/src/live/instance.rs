@@ -8,10 +8,10 @@ use graphfuse_plan::optimise::{Change, Fate, Passes};
 use graphfuse_sys::*;
 
 use super::decision::Decision;
-use super::editor::{DriverEditor, Work};
+use super::editor::{DriverEditor, Lower, Work};
 use super::read::{Handles, Reading, ask, read};
-use super::rewrite::{Added, Editor, Rewrite};
-use crate::cuda::{Command, Context, Exec, Lowering, Queue, RawGraph};
+use super::rewrite::{Added, Editor, Rewrite, is_left_out};
+use crate::cuda::{Command, Context, Exec, Lowering, Program, Queue, RawGraph};
 use crate::{Report, Result};
 
 const ONE_INSTANCE: &str =
@@ -23,6 +23,8 @@ const ONE_INSTANCE: &str =
 /// Each method needs the context to be entered, and the original to be live.
 pub(super) struct Instance {
     exec: Exec,
+    /// Otherwise it is an instance of the original itself, which must keep all its nodes.
+    pub is_clone: bool,
     reading: Reading,
     decision: Decision,
     editor: DriverEditor,
@@ -43,9 +45,13 @@ impl Instance {
         updated: bool,
     ) -> Result<Self> {
         let driver = context.driver;
-        let (passes, lowering) = match updated {
-            false => (Passes::ALL, Lowering::Fastest),
-            true => (Passes::ALL.patchable(), Lowering::OneKernel),
+        let (passes, lowering): (_, Lower) = match updated {
+            false => (Passes::ALL, |context, ops| {
+                Program::in_graph(context, ops, Lowering::Fastest)
+            }),
+            true => (Passes::ALL.patchable(), |context, ops| {
+                Program::in_graph(context, ops, Lowering::OneKernel)
+            }),
         };
         // SAFETY: passed on to the caller. The clone is ours.
         let (mut reading, mut editor, clone) = unsafe {
@@ -70,6 +76,7 @@ impl Instance {
             nodes.extend(theirs.next().map(|twin| (node, (path, twin))));
         });
 
+        // Without a clone nothing is rewritten, and no fill or copy is disabled.
         let decision = Decision::new(&reading, passes, clone.is_none())?;
         let added = Rewrite::prepare(
             &mut editor,
@@ -78,6 +85,7 @@ impl Instance {
             &decision.optimised,
         )?
         .commit(&mut editor)?;
+        let is_clone = clone.is_some();
         let exec = match clone {
             Some(clone) => clone.instantiate(flags)?,
             None => Exec {
@@ -87,12 +95,15 @@ impl Instance {
                     .map_err(|error| error.at(ONE_INSTANCE))?,
             },
         };
-        for node in disabled {
-            // SAFETY: the optimiser keeps every disabled node.
-            unsafe { driver.cuGraphNodeSetEnabled(exec.raw, nodes[node].1, 0) }?;
+        for (path, twin) in disabled.iter().map(|node| &nodes[node]) {
+            if !reading.input.plan.get(path).is_some_and(is_left_out) {
+                // SAFETY: it is a kernel, and those all keep their handles.
+                unsafe { driver.cuGraphNodeSetEnabled(exec.raw, *twin, 0) }?;
+            }
         }
         Ok(Self {
             exec,
+            is_clone,
             reading,
             decision,
             editor,
@@ -159,12 +170,14 @@ impl Instance {
         let (plan, optimised) = (&mut self.reading.input.plan, &mut self.decision.optimised);
         let (path, twin) = &self.nodes[&node];
         let mut new = plan.get(path).expect("the path is this plan's").clone();
+        let mut left_out = is_left_out(&new);
         change(&mut new);
+        left_out |= is_left_out(&new);
         let Some(patch) = optimised.patch(plan, path, new) else {
             return false;
         };
         match (optimised.fate(path), &patch.change) {
-            (Some(Fate::Kept { .. }), _) if !if_kept(*twin) => return false,
+            (Some(Fate::Kept { .. }), _) if left_out || !if_kept(*twin) => return false,
             (Some(Fate::Kept { .. }), _) | (_, Change::Nothing) => {}
             (_, Change::Node { at, .. } | Change::Entry { at, .. }) => {
                 _ = self.changed.insert(at.clone())

@@ -8,7 +8,7 @@ mod tests;
 
 use std::collections::HashSet;
 
-use graphfuse_plan::graph::{Kind, NodePath};
+use graphfuse_plan::graph::{Kind, Node, NodePath};
 use graphfuse_plan::optimise::{Fate, Map, Optimised, Origin};
 use graphfuse_plan::{NodeId, Plan};
 use graphfuse_sys::{CUgraph, CUgraphEdgeData, CUgraphNode};
@@ -29,6 +29,12 @@ pub(super) trait Editor {
     fn links(&mut self, graph: CUgraph) -> Result<Vec<Link>>;
     fn connect(&mut self, graph: CUgraph, link: Link) -> Result<()>;
     fn disconnect(&mut self, graph: CUgraph, link: Link) -> Result<()>;
+}
+
+/// Whether this is a disabled fill or copy, for which the graph gets an empty node. Driver 580 loses
+/// the order through a small fill that `cuGraphNodeSetEnabled` has disabled.
+pub(super) fn is_left_out(node: &Node) -> bool {
+    !node.enabled && !matches!(node.kind, Kind::Kernel(_))
 }
 
 /// A rewrite that has yet to be made.
@@ -66,16 +72,25 @@ impl<'a, W> Rewrite<'a, W> {
         while let Some((within, handles, old, new, map)) = open.pop() {
             let mut added = Vec::new();
             for (node, origin) in new.ids().zip(&map.origins) {
-                let Origin::Kept(id) = origin else {
-                    added.push(Added {
-                        at: NodePath {
+                let id = match origin {
+                    Origin::Kept(id) if !is_left_out(&old[*id]) => id,
+                    _ => {
+                        let kind = if new[node].enabled {
+                            &new[node].kind
+                        } else {
+                            &Kind::Empty
+                        };
+                        let at = NodePath {
                             within: within.clone(),
                             node,
-                        },
-                        work: editor.lower(&new[node].kind)?,
-                        nodes: Vec::new(),
-                    });
-                    continue;
+                        };
+                        added.push(Added {
+                            at,
+                            work: editor.lower(kind)?,
+                            nodes: Vec::new(),
+                        });
+                        continue;
+                    }
                 };
                 for (index, body) in old[*id].kind.bodies().iter().enumerate() {
                     open.push((
@@ -127,7 +142,7 @@ impl<W> Level<'_, W> {
     fn commit(&mut self, editor: &mut impl Editor<Work = W>) -> Result<()> {
         // Removing comes first: where the driver forbids it, nothing added could be taken back.
         for (id, fate) in self.old.ids().zip(&self.map.fates).rev() {
-            if !matches!(fate, Fate::Kept { .. }) {
+            if !matches!(fate, Fate::Kept { .. }) || is_left_out(&self.old[id]) {
                 editor.destroy(self.handles.nodes[id.index()])?;
                 self.destroyed.push(id);
             }

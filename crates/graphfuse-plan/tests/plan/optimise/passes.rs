@@ -498,3 +498,18 @@ fn long_chains_and_deep_nests_need_no_deep_stack() {
     }
     assert_eq!(optimised(&plan).map.counts().fused, 10_000);
 }
+
+#[test]
+fn a_lone_fill_becomes_a_kernel_only_if_it_is_small_and_between_two() {
+    let fused = |kinds: &[Kind]| optimised(&chain(kinds.to_vec())).map.counts().fused;
+    let (small, large) = (fill(bytes(0, 4096), 1), fill(bytes(0, 4097), 1));
+    assert_eq!(fused(&[barrier(), small.clone(), barrier()]), 1);
+    assert_eq!(fused(&[barrier(), large, barrier()]), 0);
+    assert_eq!(fused(&[barrier(), copy(page(0), page(1)), barrier()]), 0);
+    assert_eq!(fused(&[barrier(), small.clone(), Kind::EventRecord]), 0);
+    assert_eq!(fused(&[small.clone(), barrier()]), 0);
+    assert_eq!(fused(std::slice::from_ref(&small)), 0);
+    let mut branched = chain([barrier(), small, barrier()]);
+    branched.add(barrier());
+    assert!(!optimised(&branched).changed());
+}

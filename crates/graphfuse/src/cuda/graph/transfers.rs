@@ -1,6 +1,6 @@
 //! Choosing the launches for a node's fills and copies.
 
-use graphfuse_plan::{Op, Waves};
+use graphfuse_plan::Op;
 use graphfuse_sys::CUDA_MEMCPY3D;
 
 use crate::Result;
@@ -31,7 +31,7 @@ impl Launches {
         {
             return Ok(Self::Plain(command));
         }
-        let program = Program::new(context, ops, &Waves::new(ops), lowering)?;
+        let program = Program::in_graph(context, ops, lowering)?;
         Ok(Self::Program(program.into()))
     }
 

@@ -143,15 +143,11 @@ fn every_kind_keeps_its_meaning(device: &Device) -> Outcome {
         (43, 13, 13),
         "{report}"
     );
-    assert_eq!(
-        after
-            .edges
-            .iter()
-            .filter(|edge| !edge.data.is_ordinary())
-            .count(),
-        1
-    );
-    // SAFETY: a kept node keeps its handle, and the member is the attribute's.
+    let (mut from, mut data) = (CUgraphNode::NULL, CUgraphEdgeData::default());
+    // SAFETY: a kept node keeps its handle, and there is room for its one edge.
+    unsafe { cuda().cuGraphNodeGetDependencies(second, &mut from, &mut data, &mut 1) }?;
+    assert_eq!((from, data), (first, edge));
+    // SAFETY: as above, and the member is the attribute's.
     let kept = unsafe {
         ask(|it| cuda().cuGraphKernelNodeGetAttribute(second, CU_LAUNCH_ATTRIBUTE_PRIORITY, it))
             .priority
@@ -202,6 +198,11 @@ fn a_graph_that_allocates_is_left_alone(device: &Device) -> Outcome {
     assert_eq!((nodes(raw.graph), report.nodes_after()), (before, 23));
 
     let mut exec = raw.into_exec(device)?;
+    let refusal = exec.set_enabled(fills[0].0, false).unwrap_err();
+    assert!(
+        refusal.to_string().contains("cannot be cloned"),
+        "{refusal}"
+    );
     let changed = transfer_node(Work::Fill(fill(alloc.dptr + 19, 99, 1, 1)));
     // SAFETY: the fill stays within the allocation.
     unsafe { exec.set_raw(fills[19].0, (&raw const changed).cast()) }?;

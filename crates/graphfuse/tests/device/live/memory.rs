@@ -4,12 +4,13 @@ use graphfuse::{Access, Device};
 use graphfuse_sys::*;
 
 use super::{Raw, add_child, ask, context, counted, module, nodes, typed, with_kernel};
-use crate::model::{Work, copy, fill};
+use crate::model::{Work, assert_same, copy, fill};
 use crate::raw::{cuda, handle};
 use crate::{Outcome, cases};
 
 tests! {
     Gpu: [
+        each_size_of_argument_and_a_table_do_the_same,
         tables_live_as_long_as_any_clone_or_instance,
         rounds_of_optimising_leak_no_tables,
         pool_memory_is_fused,
@@ -18,9 +19,35 @@ tests! {
     ],
 }
 
+/// More fills than any launch's argument holds.
+const MANY: usize = 1500;
+
+fn each_size_of_argument_and_a_table_do_the_same(device: &Device) -> Outcome {
+    // Aligned rows, aligned tiles and odd bytes each have a kernel of their own.
+    for (width, height) in [(16, 1), (16, 2), (3, 1)] {
+        for count in [120, 121, 1000, 1001] {
+            let (bytes, mut raw) = (device.alloc::<u8>(64 * count)?, Raw::new());
+            let mut expected = vec![0; bytes.len()];
+            for i in 0..count as u32 {
+                let work = Work::Fill(CUDA_MEMSET_NODE_PARAMS {
+                    pitch: 32,
+                    height,
+                    ..fill(64 * u64::from(i), i % 255 + 1, 1, width)
+                });
+                work.apply(&mut expected);
+                raw.work(work.at(bytes.address()));
+            }
+            assert_eq!(raw.optimise()?.nodes_after(), 1);
+            raw.plain().run(device);
+            assert_same(&bytes.download()?, &expected, (width, height, count));
+        }
+    }
+    Ok(())
+}
+
 fn tables_live_as_long_as_any_clone_or_instance(device: &Device) -> Outcome {
-    let (bytes, mut child) = (device.alloc::<u8>(200)?, Raw::new());
-    child.count_up(bytes.address(), 200);
+    let (bytes, mut child) = (device.alloc::<u8>(MANY)?, Raw::new());
+    child.count_up(bytes.address(), MANY as u32);
     let (mut parent, mut params) = (Raw::new(), typed(CU_GRAPH_NODE_TYPE_GRAPH));
     params.params.graph.graph = child.graph;
     let node = parent.then(params);
@@ -44,19 +71,22 @@ fn tables_live_as_long_as_any_clone_or_instance(device: &Device) -> Outcome {
     for _ in 0..20 {
         std::thread::sleep(std::time::Duration::from_millis(2));
         device.synchronize()?;
-        others.push(device.batch((0..200).map(|i| fill(bytes.address() + i, 0, 1, 1)))?);
+        others.push(
+            device
+                .batch((0..MANY as u64).map(|i| fill(bytes.address() + i, i as u32 % 2, 1, 1)))?,
+        );
     }
     for exec in [from_child, clone.plain()] {
-        bytes.upload(&[0; 200])?;
+        bytes.upload(&[0; MANY])?;
         exec.run(device);
-        assert_eq!(bytes.download()?, counted(200));
+        assert_eq!(bytes.download()?, counted(MANY));
     }
     Ok(())
 }
 
 fn rounds_of_optimising_leak_no_tables(device: &Device) -> Outcome {
-    let (bytes, mut original) = (device.alloc::<u8>(1024)?, Raw::new());
-    original.count_up(bytes.address(), 1024);
+    let (bytes, mut original) = (device.alloc::<u8>(MANY)?, Raw::new());
+    original.count_up(bytes.address(), MANY as u32);
     add_child(original.graph, &[]);
     let free_after = |rounds: std::ops::Range<u64>| -> graphfuse::Result<u64> {
         for _ in rounds {
@@ -69,7 +99,7 @@ fn rounds_of_optimising_leak_no_tables(device: &Device) -> Outcome {
         }
         Ok(device.memory()?.unwrap().0)
     };
-    // Each table has 32 KiB, so keeping them all would take 9 MiB.
+    // Each table has 64 KiB, so keeping them all would take 18 MiB.
     let (before, after) = (free_after(0..5)?, free_after(cases(300))?);
     assert!(after + (2 << 20) >= before, "{before} became {after}");
     Ok(())

@@ -244,6 +244,6 @@ impl Drop for Plain {
     }
 }
 
-fn counted(count: u8) -> Vec<u8> {
-    (1..=count).collect()
+fn counted(count: usize) -> Vec<u8> {
+    (1..=count).map(|it| it as u8).collect()
 }

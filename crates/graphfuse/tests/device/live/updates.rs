@@ -14,6 +14,7 @@ tests! {
     Gpu: [
         fused_nodes_are_updated_without_instantiating_again,
         an_update_may_undo_a_rewrite,
+        a_disabled_fill_passes_order_on,
         a_refused_update_changes_nothing,
         an_instance_holds_the_memory_of_its_updates,
     ],
@@ -75,6 +76,23 @@ fn an_update_may_undo_a_rewrite(device: &Device) -> Outcome {
     exec.set_enabled(second.0, true)?;
     exec.launch()?;
     assert_eq!(bytes.download()?, [[2; 4], [0; 4], [2; 4], [0; 4]].concat());
+    Ok(())
+}
+
+/// With `cuGraphNodeSetEnabled`, driver 580 runs the last fill before the kernel has finished.
+fn a_disabled_fill_passes_order_on(device: &Device) -> Outcome {
+    let (bytes, mut raw) = (device.alloc::<u8>(1 << 20)?, Raw::new());
+    raw.mix(&bytes, 1);
+    let node = raw.work(Work::Fill(fill(bytes.address(), 5, 1, 4)));
+    // The child keeps the two fills apart, so that both stay the driver's nodes.
+    raw.last = Some(add_child(raw.graph, &[node]).0);
+    raw.work(Work::Fill(fill(bytes.address() + (1 << 20) - 4, 9, 1, 4)));
+    let mut exec = raw.into_exec(device)?;
+    exec.set_enabled(node.0, false)?;
+    exec.launch()?;
+    device.synchronize()?;
+    let got = bytes.download()?;
+    assert_eq!((got[0], got[(1 << 20) - 1]), (1, 9));
     Ok(())
 }
 
