@@ -21,8 +21,10 @@ import graphfuse
 import torch
 from torch_programs import PROGRAMS, Step, capture
 
-ROUNDS = 31
-ROUND_US = 5000
+ROUNDS = 15
+ROUND_US = 4000
+MOST_LAUNCHES = 200
+SLEEP_CYCLES = 3_000_000
 # What PyTorch instantiates with: free on launch, and use the nodes' priorities.
 FLAGS = 1 | 8
 
@@ -109,6 +111,8 @@ def outcome(step: Step, pair: Pair) -> str:
 def microseconds(instance: ctypes.c_void_p, launches: int) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     launch, stream = cuda.cuGraphLaunch, ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+    # The launches queue up behind a wait, so that Python's time to make them does not count.
+    torch.cuda._sleep(SLEEP_CYCLES)
     status = launch(instance, stream)
     start.record()
     for _ in range(launches):
@@ -123,7 +127,7 @@ def microseconds(instance: ctypes.c_void_p, launches: int) -> float:
 def race(*instances: ctypes.c_void_p) -> list[float]:
     """Each instance's median time for a launch. They take turns, so that a drifting clock slows all alike."""
     with torch.cuda.stream(torch.cuda.Stream()):
-        launches = [max(2, int(ROUND_US / microseconds(it, 5))) for it in instances]
+        launches = [min(MOST_LAUNCHES, 2 + int(ROUND_US / microseconds(it, 5))) for it in instances]
         rounds = [list(map(microseconds, instances, launches)) for _ in range(ROUNDS)]
     return [statistics.median(times) for times in zip(*rounds)]
 
@@ -140,6 +144,8 @@ def work(name: str) -> None:
     input()
     before, after = race(pair.before, pair.after)
     print(json.dumps({**pair.facts, "before": before, "after": after, "bytes": result}), flush=True)
+    # Leaving now would disturb the next program's timing.
+    sys.stdin.read()
 
 
 def row(name: str, it: dict[str, Any]) -> str:
@@ -147,6 +153,12 @@ def row(name: str, it: dict[str, Any]) -> str:
     before, after = it["before"], it["after"]
     times = f"{before:.1f} | {after:.1f} | {before / after:.3f}× | {before - after:.1f}"
     return f"| `{name}` | {kinds} | {it['nodes_after']} | {times} | {it['estimated_saving_us']:.1f} | {it['bytes']} |"
+
+
+def ask(worker: Any) -> Any:
+    """Has a worker time its program. `None` if it fails."""
+    print(file=worker.stdin, flush=True)
+    return json.loads(worker.stdout.readline() or "null")
 
 
 def main(names: list[str]) -> bool:
@@ -158,12 +170,13 @@ def main(names: list[str]) -> bool:
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}. Times are in µs.\n")
     print("| program | kernels / fills / copies | nodes after | before | after | gain | saved | estimate | bytes |")
     print("|---" * 9 + "|")
-    good = all(ready.values())
+    good = True
     for name, worker in workers.items():
-        answer = worker.communicate("\n" if ready[name] else None)[0]
-        result = json.loads(answer.splitlines()[-1]) if worker.returncode == 0 else None
+        result = ask(worker) if ready[name] else None
         print(row(name, result) if result else f"| `{name}` | failed |", flush=True)
         good &= result is not None and result["bytes"].startswith("identical")
+    for worker in workers.values():
+        worker.terminate()
     print("\n* Compared on a second capture, under torch.use_deterministic_algorithms.")
     return good
 

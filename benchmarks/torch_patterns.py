@@ -33,16 +33,16 @@ def runs(kind: str, length: int, size: int, repeats: int) -> tuple[torch.cuda.CU
 
 def main() -> None:
     print("| 50 × (a kernel, then) | before, µs | after | gain | saved | estimate |\n" + "|---" * 6 + "|")
-    for kind, kib, length in product(("fills", "copies"), (4, 256, 4096), (2, 3, 8, 32)):
-        graph, _memory = runs(kind, length, kib << 10, 50)
+    for kind, size, length in product(("fills", "copies"), (256, 4 << 10, 256 << 10, 4 << 20), (1, 2, 8)):
+        graph, _memory = runs(kind, length, size, 50)
         original = instantiate(graph)
         estimate = graphfuse.optimize(graph).estimated_saving_us
         before, after = race(original, instantiate(graph))
         times = f"{before:.1f} | {after:.1f} | {before / after:.2f}× | {before - after:.1f} | {estimate:.1f}"
-        print(f"| {length} {kind} of {kib} KiB | {times} |", flush=True)
+        print(f"| {kind}: {length} × {size:,} B | {times} |", flush=True)
 
     print("\n| nodes | instantiating as given, ms | optimising | instantiating then |\n" + "|---" * 4 + "|")
-    for nodes in (1000, 10_000, 100_000):
+    for nodes in (1000, 10_000, 30_000):
         graph, _memory = runs("copies", 9, 4096, nodes // 10)
         stamps = [time.perf_counter()]
         for action in (instantiate, lambda graph: graphfuse.optimize(graph.raw_cuda_graph()), instantiate):

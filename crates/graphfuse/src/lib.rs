@@ -68,6 +68,11 @@ pub use table::{Descriptor, Skipped, Table, TableBuilder};
 mod manual {
     #[doc = include_str!("../../../docs/native-structs.md")]
     struct NativeStructs;
+    #[doc = include_str!("../../../docs/captured-graphs.md")]
+    struct CapturedGraphs;
+    #[cfg(feature = "cudarc")]
+    #[doc = include_str!("../../../docs/cudarc.md")]
+    struct Cudarc;
     #[doc = include_str!("../../../docs/batches.md")]
     struct Batches;
     #[doc = include_str!("../../../README.md")]

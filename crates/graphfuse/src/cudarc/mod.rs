@@ -1,4 +1,4 @@
-//! Slices, streams and captured graphs of [cudarc](::cudarc).
+//! Slices, streams and captured graphs of [cudarc](https://docs.rs/cudarc).
 //!
 //! | cudarc | graphfuse |
 //! |---|---|
@@ -80,7 +80,7 @@ impl From<::cudarc::driver::DriverError> for Error {
             CUDA_ERROR_OUT_OF_MEMORY => {
                 Self::new(ErrorKind::OutOfMemory, problem, "drop slices and buffers")
             }
-            CUDA_ERROR_STREAM_CAPTURE_ISOLATION => {
+            CUDA_ERROR_STREAM_CAPTURE_ISOLATION | CUDA_ERROR_STREAM_CAPTURE_INVALIDATED => {
                 Self::new(ErrorKind::Driver, problem, TRACKING_HELP)
             }
             _ => Self::new(
@@ -92,7 +92,7 @@ impl From<::cudarc::driver::DriverError> for Error {
     }
 }
 
-const TRACKING_HELP: &str = "cudarc's event tracking makes a capture wait for events from outside it: \
+const TRACKING_HELP: &str = "while it is on, cudarc's event tracking makes a capture wait for events from outside it: \
     call `unsafe { context.disable_event_tracking() }`, and order your streams with CudaStream::join";
 
 /// Records what `work` puts on `stream`, through either library, without running it.

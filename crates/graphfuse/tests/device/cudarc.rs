@@ -140,12 +140,15 @@ fn event_tracking_is_named_before_it_breaks_a_capture(_: &Device) -> Outcome {
         .memset_zeros(&mut slice)
         .map_err(graphfuse::Error::from)
         .unwrap_err();
+    // cudarc keeps the cause for its next call, which then fails without doing anything.
+    let cause = graphfuse::Error::from(context.check_err().unwrap_err());
     assert!(theirs.end_capture(CUgraphInstantiate_flags(0)).is_err());
-    _ = context.check_err();
-    assert!(
-        first.to_string().contains("disable_event_tracking"),
-        "{first}"
-    );
+    for error in [first, cause] {
+        assert!(
+            error.to_string().contains("disable_event_tracking"),
+            "{error}"
+        );
+    }
 
     // The advice works, also for a slice from before it was taken.
     // SAFETY: there is one stream.
