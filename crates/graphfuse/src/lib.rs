@@ -75,6 +75,10 @@ mod manual {
     struct Cudarc;
     #[doc = include_str!("../../../docs/batches.md")]
     struct Batches;
+    #[doc = include_str!("../../../docs/graphs.md")]
+    struct Graphs;
+    #[doc = include_str!("../../../docs/kernels.md")]
+    struct Kernels;
     #[doc = include_str!("../../../README.md")]
     struct Readme;
 }

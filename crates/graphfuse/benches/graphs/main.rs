@@ -281,7 +281,7 @@ fn building(bench: &Bench, raw: &Raw) -> Outcome {
         };
         let ours = |optimise| micros(|| bench.built(shape, nodes, optimise));
         let [theirs, off, on] = race(
-            9,
+            if nodes > 100 { 11 } else { 201 },
             [&mut || micros(theirs), &mut || ours(false), &mut || {
                 ours(true)
             }],

@@ -185,14 +185,12 @@ impl Executable {
             outermost,
             &work.item,
         )?;
-        if let Payload::Child(level) = &work.item.payload {
-            let mut plan = &self.plan;
-            for &(id, body) in &path.within {
-                if matches!(plan[id].kind, Kind::Conditional(_)) {
-                    work::refuse_in_body(&work.kind.bodies()[0], level)?;
-                }
-                plan = &plan[id].kind.bodies()[body as usize];
+        let mut plan = &self.plan;
+        for &(id, body) in &path.within {
+            if matches!(plan[id].kind, Kind::Conditional(_)) {
+                work::refuse_in_body(&work.kind, &work.item.payload)?;
             }
+            plan = &plan[id].kind.bodies()[body as usize];
         }
         work.within_depth(path.within.len())
     }

@@ -160,7 +160,7 @@ impl Work {
         }
         let body = |(index, body): (usize, Graph)| {
             nested(device, body)
-                .and_then(|(plan, level)| refuse_in_body(&plan, &level).map(|()| (plan, level)))
+                .and_then(|(plan, level)| refuse_all_in_body(&plan, &level).map(|()| (plan, level)))
                 .map_err(|error| error.at(format_args!("body {index}")))
         };
         let (plans, bodies): (Vec<_>, Vec<_>) = bodies
@@ -229,21 +229,30 @@ fn nested(device: &Device, graph: Graph) -> Result<(Plan, Level)> {
     Ok((graph.plan, graph.level))
 }
 
+fn refuse_all_in_body(plan: &Plan, level: &Level) -> Result<()> {
+    (plan.ids().zip(&level.items)).try_for_each(|(id, item)| {
+        refuse_in_body(&plan[id].kind, &item.payload).map_err(|error| error.at(plan.label(id)))
+    })
+}
+
 /// The driver runs a conditional's bodies without the host, so they hold only what a GPU does alone.
-pub(super) fn refuse_in_body(plan: &Plan, level: &Level) -> Result<()> {
-    plan.ids().zip(&level.items).try_for_each(|(id, item)| {
-        match &item.payload {
-            Payload::Child(level) => refuse_in_body(&plan[id].kind.bodies()[0], level),
-            payload @ (Payload::Host(_)
-            | Payload::Record(_)
-            | Payload::Wait(_)
-            | Payload::MemOps(_)
-            | Payload::Semaphore(_)) => Err(Error::invalid(
-                format_args!("a conditional's body cannot hold {}", payload.noun()),
-                "put it before or after the conditional; bodies hold kernels, fills, copies, children and conditionals",
-            )),
-            _ => Ok(()),
+pub(super) fn refuse_in_body(kind: &Kind, payload: &Payload) -> Result<()> {
+    let what = match payload {
+        Payload::Child(level) => return refuse_all_in_body(&kind.bodies()[0], level),
+        Payload::Imported(graph) => {
+            (graph.needs_the_host()?).map(|kind| format!("this graph's {kind} node"))
         }
-        .map_err(|error| error.at(plan.label(id)))
+        Payload::Host(_)
+        | Payload::Record(_)
+        | Payload::Wait(_)
+        | Payload::MemOps(_)
+        | Payload::Semaphore(_) => Some(payload.noun().into()),
+        _ => None,
+    };
+    what.map_or(Ok(()), |what| {
+        Err(Error::invalid(
+            format_args!("a conditional's body cannot hold {what}"),
+            "put it before or after the conditional; bodies hold kernels, fills, copies, children and conditionals",
+        ))
     })
 }

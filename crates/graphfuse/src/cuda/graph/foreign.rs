@@ -44,6 +44,25 @@ impl Imported {
         lend(graph.raw)
     }
 
+    /// The first kind of node in it that a conditional's body cannot hold.
+    pub fn needs_the_host(&self) -> Result<Option<&'static str>> {
+        fn first(plan: &Plan) -> Option<&'static str> {
+            plan.nodes.iter().find_map(|node| match &node.kind {
+                Kind::Child(inner) => first(inner),
+                Kind::Kernel(_)
+                | Kind::Transfer(_)
+                | Kind::OpaqueFill(_)
+                | Kind::OpaqueCopy(_)
+                | Kind::Empty => None,
+                other => Some(other.name()),
+            })
+        }
+        // SAFETY: the graph is ours, and locked.
+        self.with_graph(false, |graph| {
+            Ok(first(&unsafe { live::read(graph) }?.input.plan))
+        })
+    }
+
     /// Whether the driver may be asked to put this in place of `old`. It accepts some changes to a
     /// fill's shape that it then gets wrong: see `Command::can_replace`.
     pub(super) fn has_fills_of(&self, old: &Self, optimise: bool) -> Result<bool> {

@@ -67,7 +67,19 @@ fn instantiate(context: &'static Context, view: View<'_>, style: Style) -> Resul
     } else {
         0
     };
-    let exec = graph.instantiate(flags.into())?;
+    let mut params = CUDA_GRAPH_INSTANTIATE_PARAMS {
+        flags: flags.into(),
+        ..Default::default()
+    };
+    let mut raw = CUgraphExec::NULL;
+    // SAFETY: the graph is live, and the pointers are valid.
+    if let Err(cause) =
+        unsafe { driver.cuGraphInstantiateWithParams(&mut raw, graph.raw, &mut params) }
+    {
+        let error = Error::from(cause);
+        return Err(blame(view, &lowered.spots, params.h_err_node_out, &error).unwrap_or(error));
+    }
+    let exec = Exec { graph, raw };
     // SAFETY: the nodes are those of the instance's graph.
     let disable = |&node| unsafe { driver.cuGraphNodeSetEnabled(exec.raw, node, 0) };
     match lowered.disabled.iter().try_for_each(disable) {
@@ -81,6 +93,18 @@ fn instantiate(context: &'static Context, view: View<'_>, style: Style) -> Resul
             },
         ),
     }
+}
+
+/// The error, with the user's node that `node` stands for, if there is one.
+fn blame(view: View<'_>, spots: &[Spot], node: CUgraphNode, error: &Error) -> Option<Error> {
+    view.plan.ids().zip(spots).find_map(|(id, spot)| {
+        let error = match spot {
+            Spot::Bodies(bodies) => (bodies.iter().enumerate())
+                .find_map(|(index, spots)| blame(view.body(id, index), spots, node, error)),
+            spot => spot.nodes().contains(&node).then(|| error.clone()),
+        };
+        Some(view.blame(id, error?))
+    })
 }
 
 #[inline]

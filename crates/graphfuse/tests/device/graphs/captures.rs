@@ -167,6 +167,13 @@ fn a_captured_event_is_recorded_by_the_launch(device: &Device) -> Outcome {
     device.default_stream()?.record(&start)?;
     step.launch()?;
     assert!(!end.since(&start)?.is_zero());
+
+    let mut body = device.graph();
+    body.capture(|stream| stream.record(&end))?;
+    refused(
+        device.graph().run_if(&device.alloc(1)?, body),
+        &["body cannot hold", "event"],
+    );
     Ok(())
 }
 

@@ -1,6 +1,6 @@
 //! Conditionals and children.
 
-use graphfuse::{Device, Graph};
+use graphfuse::{Device, Entry, Graph, Stream};
 
 use super::kit::{Kit, in_place, one, refused, run};
 use crate::Outcome;
@@ -10,6 +10,7 @@ tests! {
         if_else_and_switch_pick_by_the_value,
         loops_nest_in_loops_and_children,
         nodes_inside_bodies_are_updated,
+        a_capture_is_a_loop_body,
         bodies_that_the_driver_cannot_run_are_refused,
     ],
 }
@@ -97,6 +98,27 @@ fn nodes_inside_bodies_are_updated(device: &Device) -> Outcome {
     step.zero(other_fill, &out)?;
     step.run_if_else(conditional, &yes, device.graph(), device.graph())?;
     assert_eq!(run(&mut step, &out)?, [0, 0]);
+    Ok(())
+}
+
+fn a_capture_is_a_loop_body(device: &Device) -> Outcome {
+    let (kit, left, x) = (
+        Kit::new(device)?,
+        device.alloc::<u32>(1)?,
+        device.alloc::<u32>(1)?,
+    );
+    let round = |stream: &Stream, k| {
+        kit.bump.launch_on(stream, one(), (&x, 1, k))?;
+        kit.count_down.launch_on(stream, one(), (&left,))
+    };
+    let (mut body, mut graph) = (device.graph(), device.graph());
+    let node = body.capture(|stream| round(stream, 1))?;
+    graph.batch([Entry::zero(&x), Entry::fill(&left, 3)])?;
+    graph.run_while(&left, body)?;
+    let mut step = graph.build()?;
+    assert_eq!(run(&mut step, &x)?, [31]);
+    step.capture(node, |stream| round(stream, 2))?;
+    assert_eq!(run(&mut step, &x)?, [62]);
     Ok(())
 }
 
