@@ -57,8 +57,8 @@ impl Imported {
                 other => Some(other.name()),
             })
         }
-        // SAFETY: the graph is ours, and locked.
         self.with_graph(false, |graph| {
+            // SAFETY: the graph is ours, and locked.
             Ok(first(&unsafe { live::read(graph) }?.input.plan))
         })
     }

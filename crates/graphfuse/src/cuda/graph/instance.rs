@@ -73,9 +73,8 @@ fn instantiate(context: &'static Context, view: View<'_>, style: Style) -> Resul
     };
     let mut raw = CUgraphExec::NULL;
     // SAFETY: the graph is live, and the pointers are valid.
-    if let Err(cause) =
-        unsafe { driver.cuGraphInstantiateWithParams(&mut raw, graph.raw, &mut params) }
-    {
+    let made = unsafe { driver.cuGraphInstantiateWithParams(&mut raw, graph.raw, &mut params) };
+    if let Err(cause) = made {
         let error = Error::from(cause);
         return Err(blame(view, &lowered.spots, params.h_err_node_out, &error).unwrap_or(error));
     }
