@@ -61,36 +61,65 @@ pub(crate) enum Form {
     },
 }
 
-impl Entry {
-    /// Sets every byte to zero.
-    pub fn zero<T: Pod>(dst: impl AsRef<Buffer<T>>) -> Self {
-        Self(Form::Fill {
-            dst: dst.as_ref().window.clone(),
-            value: 0,
-            period: 1,
-        })
+/// A typed value as a fill's element.
+#[derive(Clone, Copy)]
+pub(crate) struct Repeat {
+    pub value: u64,
+    pub period: usize,
+}
+
+impl Repeat {
+    /// The shortest period that `T` gets. It is as long as its alignment and the driver allow, so that
+    /// the element size, which an update cannot change in place, does not depend on the value.
+    const fn least<T>() -> usize {
+        if align_of::<T>() < 4 {
+            align_of::<T>()
+        } else {
+            4
+        }
     }
 
-    /// Sets every element to `value`, which has 1, 2, 4 or 8 bytes or repeats such a run of bytes.
-    pub fn fill<T: Pod>(dst: impl AsRef<Buffer<T>>, value: T) -> Self {
-        let bytes = bytemuck::bytes_of(&value);
+    pub fn zero<T>() -> Self {
+        let period = Self::least::<T>();
+        Self { value: 0, period }
+    }
+
+    #[inline]
+    pub fn of<T: Pod>(value: &T) -> Self {
+        let bytes = bytemuck::bytes_of(value);
         let repeats = |&period: &usize| {
-            bytes.len().is_multiple_of(period) && bytes[period..] == bytes[..bytes.len() - period]
+            period >= Self::least::<T>()
+                && bytes.len().is_multiple_of(period)
+                && bytes
+                    .get(period..)
+                    .is_none_or(|rest| bytes.starts_with(rest))
         };
         let period = [1, 2, 4, 8]
             .into_iter()
             .find(repeats)
             .unwrap_or(bytes.len());
-        let value = bytes
-            .iter()
-            .take(period.min(8))
-            .rev()
-            .fold(0, |value, &byte| value << 8 | u64::from(byte));
-        Self(Form::Fill {
-            dst: dst.as_ref().window.clone(),
-            value,
-            period,
-        })
+        let mut value = [0; 8];
+        let kept = period.min(8).min(bytes.len());
+        value[..kept].copy_from_slice(&bytes[..kept]);
+        let value = u64::from_le_bytes(value);
+        Self { value, period }
+    }
+}
+
+impl Entry {
+    /// Sets every byte to zero.
+    pub fn zero<T: Pod>(dst: impl AsRef<Buffer<T>>) -> Self {
+        Self::repeating(dst.as_ref(), Repeat::zero::<T>())
+    }
+
+    /// Sets every element to `value`, which has 1, 2, 4 or 8 bytes or repeats such a run of bytes.
+    pub fn fill<T: Pod>(dst: impl AsRef<Buffer<T>>, value: T) -> Self {
+        Self::repeating(dst.as_ref(), Repeat::of(&value))
+    }
+
+    pub(crate) fn repeating<T: Pod>(dst: &Buffer<T>, Repeat { value, period }: Repeat) -> Self {
+        let dst = dst.window.clone();
+        Self(Form::Fill { dst, value, period })
     }
 
     /// Copies `src` to `dst`. They have the same shape, or one has no gaps and as many elements.

@@ -208,6 +208,7 @@ impl Kind {
     }
 
     /// The plans nested in this node: a child's one, or a conditional's bodies.
+    #[inline]
     pub fn bodies(&self) -> &[Plan] {
         match self {
             Self::Child(plan) => std::slice::from_ref(plan),
@@ -226,6 +227,7 @@ impl Kind {
     }
 
     /// The fills and copies of a transfer or a batch, in order.
+    #[inline]
     pub fn ops(&self) -> &[Op] {
         match self {
             Self::Transfer(transfer) => std::slice::from_ref(&transfer.op),

@@ -124,8 +124,8 @@ impl Map {
     pub(super) fn identity(plan: &Plan, reason: Reason) -> Self {
         let bodies = |id: NodeId| {
             let bodies = plan[id].kind.bodies().iter();
-            let maps: Vec<_> = bodies.map(|body| Self::identity(body, reason)).collect();
-            (!maps.is_empty()).then_some((id, maps))
+            let maps = bodies.map(|body| Self::identity(body, reason));
+            (maps.len() > 0).then(|| (id, maps.collect()))
         };
         Self {
             fates: plan.ids().map(|node| Fate::Kept { node, reason }).collect(),

@@ -160,10 +160,10 @@ pub fn propose(plan: &Plan, options: &Options) -> Result<Optimised, Cycle> {
 
 impl Optimised {
     /// `plan` as it is, sooner than [`Passes::NONE`] gives it, and without an estimate.
-    pub fn untouched(plan: &Plan) -> Self {
+    pub fn untouched(plan: Plan) -> Self {
         Self {
-            plan: plan.clone(),
-            map: Map::identity(plan, Reason::Off),
+            map: Map::identity(&plan, Reason::Off),
+            plan,
             estimate: Estimate::default(),
             objection: None,
             ties: ties::Ties::default(),

@@ -33,6 +33,11 @@ pub(super) fn rewrite(input: &Input<'_>, options: &Options) -> (Draft, Option<La
     let shape = Shape::of(input);
     let mut steps = input.steps(&shape, cost);
     let mut waits = conflicts(&mut steps);
+    let follows = |at: u32| waits.of(at).contains(&(at - 1));
+    if shape.whole == steps.len() && (1..steps.len() as u32).all(follows) {
+        // Nothing can fuse and nothing overlap, as in most runs of a model's kernels.
+        return (Draft::default(), None);
+    }
     let filled = passes.copy_to_fill && values::copies_to_fills(&mut steps);
     if (passes.dead_writes && values::dead_writes(&mut steps)) | filled {
         waits = conflicts(&mut steps);

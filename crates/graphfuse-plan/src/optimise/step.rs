@@ -52,7 +52,7 @@ impl Step<'_> {
 
 /// For each step, earlier ones that it must wait for.
 pub(super) fn conflicts(steps: &mut [Step<'_>]) -> Links {
-    let mut touches = Touches::default();
+    let mut touches = Touches::with_capacity(steps.len());
     for step in &*steps {
         touches.push(|out| step.accesses(out));
     }

@@ -13,13 +13,20 @@ const CREDIT: (i64, i64) = (1 << 18, 192);
 const WAIT_COST: i64 = 16;
 
 /// The accesses of each node of a list.
-#[derive(Default)]
 pub(crate) struct Touches {
     accesses: Vec<Access>,
     ends: Vec<usize>,
 }
 
 impl Touches {
+    /// No nodes yet, and room for `nodes` with one access each.
+    pub fn with_capacity(nodes: usize) -> Self {
+        Self {
+            accesses: Vec::with_capacity(nodes),
+            ends: Vec::with_capacity(nodes),
+        }
+    }
+
     /// Adds a node with the accesses that `list` appends.
     pub fn push<T>(&mut self, list: impl FnOnce(&mut Vec<Access>) -> T) -> T {
         let result = list(&mut self.accesses);
@@ -92,12 +99,14 @@ pub(crate) struct Conflicts<'a> {
 impl<'a> Conflicts<'a> {
     pub fn new(touches: &'a Touches) -> Self {
         let index = Index::new(&touches.accesses);
+        let mut floors = Vec::with_capacity(touches.ends.len() + 1);
+        floors.push(0);
         Self {
             touches,
             histories: vec![History::default(); index.cells.len()],
             index,
             reads: vec![Read::default()],
-            floors: vec![0],
+            floors,
             awaited: vec![0; touches.ends.len() + 1],
             loose: 0,
             barrier: 0,

@@ -37,7 +37,7 @@ pub fn hazards(plan: &Plan) -> Result<Hazards, Cycle> {
         .collect();
     edges.sort_unstable();
 
-    let mut touches = Touches::default();
+    let mut touches = Touches::with_capacity(order.len());
     for &node in &order {
         touches.push(|out| plan[node].enabled && plan[node].kind.accesses(out));
     }

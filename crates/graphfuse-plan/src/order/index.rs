@@ -81,10 +81,13 @@ impl Index {
             .collect();
         sorted.sort_unstable_by_key(|&(start, end, _)| (start, end));
 
-        let mut regions: Vec<Region> = Vec::new();
+        let spans = sorted.chunk_by(|a, b| (a.0, a.1) == (b.0, b.1)).count();
+        let mut regions: Vec<Region> = Vec::with_capacity(spans);
         let mut cell_of = vec![0; accesses.len()];
         for same_span in sorted.chunk_by_mut(|a, b| (a.0, a.1) == (b.0, b.1)) {
-            same_span.sort_unstable_by_key(|&(.., at)| (region(at).row(), region(at).pitch()));
+            if same_span.len() > 1 {
+                same_span.sort_unstable_by_key(|&(.., at)| (region(at).row(), region(at).pitch()));
+            }
             for &mut (.., at) in same_span {
                 if regions.last() != Some(&region(at)) {
                     regions.push(region(at));
@@ -103,6 +106,21 @@ impl Index {
             while let Some(next) = regions.get(end).filter(|next| next.start() < reach) {
                 (end, reach) = (end + 1, reach.max(next.end()));
             }
+            let cluster = Tree {
+                start: start as u32,
+                end: end as u32,
+            };
+            if end == start + 1 {
+                let own = Extent([(first.start(), reach), (0, 1)]);
+                moved_to[start] = cluster.start;
+                cells.push(Cell {
+                    region: *first,
+                    own,
+                    below: own,
+                    cluster,
+                });
+                continue;
+            }
             members.clear();
             members.extend(
                 extents(&regions[start..end])
@@ -114,10 +132,6 @@ impl Index {
                     }),
             );
             arrange(&mut members);
-            let cluster = Tree {
-                start: start as u32,
-                end: end as u32,
-            };
             for &Member { own, below, at } in &members {
                 moved_to[at] = cells.len() as u32;
                 cells.push(Cell {

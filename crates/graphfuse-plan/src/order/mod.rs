@@ -59,7 +59,7 @@ impl std::error::Error for Cycle {}
 /// Where hundreds of nodes each wait for hundreds of others, the exact answer is quadratic in size.
 /// One node now and then is treated as a barrier instead, which adds order but never loses any.
 pub fn infer(plan: &Plan) -> Result<Vec<Edge>, Cycle> {
-    let mut touches = Touches::default();
+    let mut touches = Touches::with_capacity(plan.nodes.len());
     let mut roles = Vec::with_capacity(plan.nodes.len());
     // A needless barrier inside the reach of a backward edge could close a cycle.
     let mut back_from = vec![0; plan.nodes.len()];
@@ -84,7 +84,8 @@ pub fn infer(plan: &Plan) -> Result<Vec<Edge>, Cycle> {
         .collect();
     special.sort_unstable();
     let mut conflicts = Conflicts::new(&touches);
-    let mut edges = plan.edges.clone();
+    let mut edges = Vec::with_capacity(plan.edges.len() + plan.nodes.len());
+    edges.extend(&plan.edges);
     for (to, role) in plan.ids().zip(roles) {
         let inferred = conflicts
             .next(role)

@@ -17,7 +17,8 @@ pub(crate) fn reduce(order: &[NodeId], edges: &[Edge]) -> Vec<Edge> {
             kept.push(*edge);
         }
     }
-    pairs.sort_unstable();
+    // The given and the inferred edges often come as two sorted runs, which this sort only merges.
+    pairs.sort();
     pairs.dedup();
     let answers = detours(order.len(), &pairs, &pairs);
     let needed = pairs

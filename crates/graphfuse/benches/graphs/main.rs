@@ -247,9 +247,9 @@ fn launching_and_updating(bench: &Bench, raw: &Raw) -> Outcome {
                 Ok(())
             }?)
         };
-        let calls = if nodes == 1 { 2000 } else { 50 };
+        let calls = if nodes == 1 { 1000 } else { 20 };
         let [theirs, ours] = race(
-            31,
+            101,
             [
                 &mut || each(calls, theirs, || raw.synchronize()),
                 &mut || each(calls, &mut ours, || Ok(stream.synchronize()?)),
@@ -269,6 +269,7 @@ fn building(bench: &Bench, raw: &Raw) -> Outcome {
     );
     for (shape, nodes) in [
         (Shape::Dependent, 100),
+        (Shape::Dependent, 1000),
         (Shape::Dependent, 10_000),
         (Shape::Independent, 10_000),
         (Shape::Pairs, 10_000),
@@ -281,7 +282,7 @@ fn building(bench: &Bench, raw: &Raw) -> Outcome {
         };
         let ours = |optimise| micros(|| bench.built(shape, nodes, optimise));
         let [theirs, off, on] = race(
-            if nodes > 100 { 11 } else { 201 },
+            (20_000 / nodes).max(10) + 1,
             [&mut || micros(theirs), &mut || ours(false), &mut || {
                 ours(true)
             }],

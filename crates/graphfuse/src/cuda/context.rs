@@ -41,8 +41,13 @@ pub(crate) fn as_callback<R>(work: impl FnOnce() -> R) -> R {
 }
 
 #[inline]
+pub(super) fn in_callback() -> bool {
+    IN_CALLBACK.get()
+}
+
+#[inline]
 pub(crate) fn refuse_in_callback() -> Result<()> {
-    match IN_CALLBACK.get() {
+    match in_callback() {
         false => Ok(()),
         true => Err(Error::new(
             ErrorKind::Busy,

@@ -22,7 +22,7 @@ pub(crate) use context::{Context, as_callback, count, refuse_in_callback};
 pub(crate) use event::RawEvent;
 pub(crate) use exec::{Exec, RawGraph};
 pub(crate) use graph::{
-    Capturing, Edit, Imported, Instance, Semaphore, Style, launched_in_capture,
+    Capturing, Edit, Imported, Instance, Places, Semaphore, Style, launched_in_capture,
 };
 pub(crate) use lane::{Lane, Queue};
 pub(crate) use memory::Block;

@@ -26,19 +26,19 @@ pub struct Executable {
     /// First, so that it goes before all that it points at.
     pub(super) backend: Backend,
     pub(super) device: Device,
-    /// As the user sees it, with its edges.
-    pub(super) plan: Plan,
+    /// The plan as the user sees it, with its edges. `None` while that is the optimised one too.
+    pub(super) given: Option<Plan>,
     pub(super) optimised: Optimised,
     pub(super) passes: Passes,
     pub(super) level: Level,
     pub(super) scratch: Vec<Scratch>,
-    /// The way into each inner graph, by its id.
-    pub(super) ways: HashMap<u64, Vec<(NodeId, u32)>>,
+    pub(super) ways: Ways,
     /// What a launch locks. `None` once an update may have changed that.
     pub(super) gated: Option<Held>,
-    /// Room to pack a kernel's arguments in.
-    pub(super) packed: Vec<u8>,
 }
+
+/// The way into each inner graph, by its id.
+pub(super) type Ways = HashMap<u64, Vec<(NodeId, u32)>>;
 
 pub(super) enum Backend {
     Cpu(cpu::Runner),
@@ -54,6 +54,7 @@ pub(crate) struct View<'a> {
 }
 
 impl<'a> View<'a> {
+    #[inline]
     pub(super) fn new(optimised: &'a Optimised, level: &'a Level) -> Self {
         let (plan, map) = (&optimised.plan, &optimised.map);
         Self { plan, map, level }
@@ -106,19 +107,20 @@ impl<'a> View<'a> {
     }
 }
 
-/// Orders `plan`, checks the order and optimises it.
+/// Orders `plan`, checks the order and optimises it. Gives the plan back unless it runs as it is.
 pub(super) fn prepare(
-    plan: &mut Plan,
+    mut plan: Plan,
     level: &Level,
     scratch: &[Scratch],
     passes: Passes,
-) -> Result<Optimised> {
-    order::settle(plan, level, scratch)?;
-    order::refuse_races(plan, level)?;
-    match passes == Passes::NONE {
-        true => Ok(Optimised::untouched(plan)),
-        false => optimise::optimise(plan, &passes.into()).map_err(order::cycle),
+) -> Result<(Optimised, Option<Plan>)> {
+    order::settle(&mut plan, level, scratch)?;
+    order::refuse_races(&plan, level)?;
+    if passes == Passes::NONE {
+        return Ok((Optimised::untouched(plan), None));
     }
+    let optimised = optimise::optimise(&plan, &passes.into()).map_err(order::cycle)?;
+    Ok((optimised, Some(plan)))
 }
 
 impl Graph {
@@ -138,12 +140,12 @@ impl Graph {
         let passes = self.passes();
         let Self {
             device,
-            mut plan,
+            plan,
             level,
             scratch,
             ..
         } = self;
-        let optimised = prepare(&mut plan, &level, &scratch, passes)?;
+        let (optimised, given) = prepare(plan, &level, &scratch, passes)?;
         let view = View::new(&optimised, &level);
         let backend = match device.context() {
             Some(context) => {
@@ -154,14 +156,13 @@ impl Graph {
         let mut executable = Executable {
             backend,
             device,
-            plan,
+            given,
             optimised,
             passes,
             level,
             scratch,
             ways: HashMap::new(),
             gated: None,
-            packed: Vec::new(),
         };
         executable.find_ways();
         Ok(executable)
@@ -181,6 +182,7 @@ impl Executable {
     }
 
     /// Launches the graph without waiting for it. The CPU has run it by the time that this returns.
+    #[inline]
     pub fn launch_on(&mut self, stream: &Stream) -> Result<()> {
         let lane = stream.lane_on(&self.device)?;
         if let Some(branch) = stream.branch() {
@@ -218,6 +220,11 @@ impl Executable {
         }
     }
 
+    /// As the user sees it, with its edges.
+    pub(super) fn plan(&self) -> &Plan {
+        self.given.as_ref().unwrap_or(&self.optimised.plan)
+    }
+
     pub(super) fn find_ways(&mut self) {
         self.ways.clear();
         let mut note = |inner: &Level, way: &[_]| _ = self.ways.insert(inner.id, way.to_vec());
@@ -237,7 +244,7 @@ impl fmt::Debug for Executable {
         write!(
             f,
             "Executable({} nodes on {})",
-            self.plan.nodes.len(),
+            self.plan().nodes.len(),
             self.device
         )
     }

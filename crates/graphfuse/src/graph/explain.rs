@@ -62,10 +62,10 @@ impl Executable {
     /// What the graph holds now, what the optimiser has made of it and what looks wrong in it.
     pub fn report(&self) -> Report {
         let estimated = (self.passes == Passes::NONE).then(|| {
-            optimise::optimise(&self.plan, &self.passes.into()).expect("cycles are refused")
+            optimise::optimise(self.plan(), &self.passes.into()).expect("cycles are refused")
         });
         let optimised = estimated.as_ref().unwrap_or(&self.optimised);
-        report::explain(input(self.plan.clone(), &self.level), optimised)
+        report::explain(input(self.plan().clone(), &self.level), optimised)
     }
 
     /// Why the checker refused the optimiser's work, if it did. The graph then runs as it was given.

@@ -26,12 +26,15 @@ pub(crate) struct Level {
     pub flat: bool,
 }
 
+/// The allocations that one node touches, which are seldom more than two.
+pub(crate) type Memory = smallvec::SmallVec<[Arc<Allocation>; 2]>;
+
 /// It keeps alive all that its node points at, in values that wait for launches in flight.
 #[derive(Clone)]
 pub(crate) struct Item {
     pub payload: Payload,
     /// Its own, without that of its bodies.
-    pub memory: Vec<Arc<Allocation>>,
+    pub memory: Memory,
     /// Whether its fills and copies run as one kernel, because the driver once refused to update them.
     pub flexible: bool,
 }
@@ -42,7 +45,7 @@ pub(crate) enum Payload {
     Ops,
     Solid(Arc<Solid>),
     Table(Arc<table::Shared>),
-    Kernel(Call),
+    Kernel(Box<Call>),
     Host(Arc<Retiring<Host>>),
     Child(Box<Level>),
     Imported(Arc<Retiring<Imported>>),
@@ -89,7 +92,7 @@ impl Payload {
         }
     }
 
-    fn bodies_mut(&mut self) -> &mut [Level] {
+    pub(super) fn bodies_mut(&mut self) -> &mut [Level] {
         match self {
             Self::Child(body) => std::slice::from_mut(body),
             Self::Conditional { bodies, .. } => bodies,
@@ -109,6 +112,7 @@ impl Payload {
 }
 
 impl Item {
+    #[inline]
     pub fn is_flat(&self) -> bool {
         self.payload.bodies().is_empty() && self.memory.iter().all(|it| it.scratch_of().is_none())
     }

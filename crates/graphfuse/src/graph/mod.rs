@@ -8,6 +8,7 @@ mod mem_op;
 mod order;
 mod scratch;
 mod update;
+mod values;
 mod verbs;
 mod volume;
 mod work;
@@ -25,7 +26,7 @@ use graphfuse_sys::{
 pub use executable::Executable;
 pub(crate) use executable::View;
 pub(crate) use host::{Host, guarded};
-pub(crate) use level::{Item, Level, Payload};
+pub(crate) use level::{Item, Level, Memory, Payload};
 pub(crate) use mem_op::Word;
 pub use mem_op::{MemOp, Until};
 pub(crate) use scratch::Addresses;
@@ -80,6 +81,7 @@ pub struct Node {
 
 impl Node {
     /// How many nodes were added to its graph before it. Messages and reports call it by this number.
+    #[inline]
     pub fn index(&self) -> usize {
         self.id.index()
     }
@@ -235,6 +237,7 @@ impl Graph {
         error.at(Label(self.next_id(), self.name.take().as_deref()))
     }
 
+    #[inline]
     pub(crate) fn add(&mut self, work: Result<Work>) -> Result<Node> {
         let (id, at) = (self.level.id, self.next_id());
         let live = |work: Work| {
@@ -246,6 +249,7 @@ impl Graph {
         }
     }
 
+    #[inline]
     fn push(&mut self, Work { kind, item }: Work) -> Node {
         let id = self.plan.add(kind);
         self.plan[id].name = self.name.take();

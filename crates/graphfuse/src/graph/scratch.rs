@@ -44,6 +44,7 @@ impl Addresses {
         self.0[number] = real;
     }
 
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
@@ -146,6 +147,7 @@ pub(super) fn used_by(item: &Item) -> Vec<&Arc<Allocation>> {
 }
 
 /// Refuses `item` as node `at` of the graph `id`, if memory of that graph does not exist there.
+#[inline]
 pub(super) fn check_live(
     plan: &Plan,
     id: u64,

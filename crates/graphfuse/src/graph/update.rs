@@ -4,7 +4,6 @@
 //! shape; instantiate again. Each step works on copies until it has succeeded.
 
 use std::borrow::Cow;
-use std::mem::swap;
 use std::sync::Arc;
 
 use graphfuse_plan::graph::{Kind, Node as PlanNode, NodePath};
@@ -13,8 +12,7 @@ use graphfuse_plan::optimise::{Change, Fate, Optimised};
 use super::executable::{Backend, prepare};
 use super::{Executable, Node, Payload, View, Work, scratch, stranger, work};
 use crate::cuda::Edit;
-use crate::entry::Form;
-use crate::{Entry, Error, Kernel, Launch, Result, Signature, check};
+use crate::{Error, Result};
 
 /// How an update took effect.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,78 +29,6 @@ const NEW_ORDER: &str =
 const NEW_BODIES: &str = "the graphs inside a node were replaced";
 
 impl Executable {
-    /// Replaces `node` as [`Graph::kernel`](crate::Graph::kernel) would have added it.
-    ///
-    /// It is quickest where only values change, not the kernel, its launch or its buffers.
-    pub fn kernel<S: Signature>(
-        &mut self,
-        node: Node,
-        kernel: &Kernel<S>,
-        launch: Launch,
-        args: S::Args<'_>,
-    ) -> Result<Update> {
-        let path = self.path(node)?;
-        let item = &mut self.level[&path];
-        if let Payload::Kernel(call) = &mut item.payload
-            && Arc::ptr_eq(&call.function, &kernel.function)
-            && call.launch == launch
-            && call
-                .arguments
-                .repack::<S>(&item.memory, &args, &mut self.packed)
-            && kernel.broken_rule(&launch, args).is_none()
-        {
-            swap(&mut call.arguments.bytes, &mut self.packed);
-            let Backend::Cuda(instance) = &mut self.backend else {
-                return Ok(Update::InPlace);
-            };
-            let at = self.optimised.locate(&path).expect("kernels are kept");
-            if instance.set_arguments(&at, call).is_ok() {
-                return Ok(Update::InPlace);
-            }
-            swap(&mut call.arguments.bytes, &mut self.packed);
-        }
-        self.replace(node, Work::kernel(&self.device, kernel, launch, args))
-    }
-
-    /// Replaces `node` as [`Graph::entry`](crate::Graph::entry) would have added it.
-    ///
-    /// It is quickest where only a fill's value changes.
-    pub fn entry(&mut self, node: Node, entry: impl Into<Entry>) -> Result<Update> {
-        let entry = entry.into();
-        match self.set_value(node, &entry) {
-            Some(()) => Ok(Update::InPlace),
-            None => self.replace(node, Work::entry(&self.device, entry)),
-        }
-    }
-
-    /// `None` unless the entry is the node's own fill with a new value, and the instance took that.
-    fn set_value(&mut self, node: Node, entry: &Entry) -> Option<()> {
-        let (path, op) = (self.path(node).ok()?, check::shape(entry).ok()??);
-        let Kind::Transfer(old) = &mut self.plan.get_mut(&path)?.kind else {
-            return None;
-        };
-        let same_memory = match &entry.0 {
-            Form::Fill { dst, .. } => Arc::ptr_eq(&dst.allocation, &self.level[&path].memory[0]),
-            Form::RawFill(_) => self.level[&path].memory[0].scratch_of().is_none(),
-            _ => false,
-        };
-        let (map, within) = self.optimised.map.enter(&path.within)?;
-        let Fate::Kept { node, .. } = map.fates[path.node.index()] else {
-            return None;
-        };
-        if !same_memory || old.op.src().is_some() || old.op.dst() != op.dst() || map.follows_values
-        {
-            return None;
-        }
-        let at = NodePath { within, node };
-        if let Backend::Cuda(instance) = &mut self.backend {
-            instance.set_fill(&at, op).ok()?;
-        }
-        old.op = op;
-        self.optimised.plan.get_mut(&at)?.kind = Kind::Transfer(*old);
-        Some(())
-    }
-
     /// Makes later launches skip `node`, though not the order that passes through it.
     pub fn disable(&mut self, node: Node) -> Result<Update> {
         self.set_enabled(node, false)
@@ -179,13 +105,13 @@ impl Executable {
         }
         let outermost = path.within.first().map_or(path.node, |&(id, _)| id);
         scratch::check_live(
-            &self.plan,
+            self.plan(),
             self.level.id,
             &self.scratch,
             outermost,
             &work.item,
         )?;
-        let mut plan = &self.plan;
+        let mut plan = self.plan();
         for &(id, body) in &path.within {
             if matches!(plan[id].kind, Kind::Conditional(_)) {
                 work::refuse_in_body(&work.kind, &work.item.payload)?;
@@ -204,22 +130,24 @@ impl Executable {
         replaced: Option<&Payload>,
         unpatchable: Option<&'static str>,
     ) -> Result<Update> {
+        let given = (self.given).get_or_insert_with(|| self.optimised.plan.clone());
         let patch = match unpatchable {
-            None => self.optimised.patch(&self.plan, path, new.clone()),
+            None => self.optimised.patch(given, path, new.clone()),
             Some(_) => None,
         };
         let mut refusal = None;
         if let Some(patch) = patch {
             match self.follow(path, &patch.change, replaced) {
                 Ok(()) => {
-                    self.optimised.apply(&mut self.plan, patch);
+                    let given = self.given.as_mut().expect("made above");
+                    self.optimised.apply(given, patch);
                     return Ok(Update::InPlace);
                 }
                 Err(cause) => refusal = Some(cause),
             }
         }
 
-        let mut plan = self.plan.clone();
+        let mut plan = self.plan().clone();
         *plan.get_mut(path).expect("the path was found") = new;
         // A graph that has outgrown one rewrite is likely to be updated again.
         let passes = if refusal.is_none() {
@@ -227,7 +155,7 @@ impl Executable {
         } else {
             self.passes
         };
-        let optimised = prepare(&mut plan, &self.level, &self.scratch, passes)?;
+        let (optimised, given) = prepare(plan, &self.level, &self.scratch, passes)?;
         let mut update = Update::Rebuilt(unpatchable.unwrap_or(NEW_ORDER).into());
         if refusal.is_none()
             && unpatchable != Some(NEW_BODIES)
@@ -244,7 +172,7 @@ impl Executable {
         if let (Backend::Cuda(instance), Update::Rebuilt(_)) = (&mut self.backend, &update) {
             instance.rebuild(View::new(&optimised, &self.level))?;
         }
-        (self.plan, self.optimised, self.passes) = (plan, optimised, passes);
+        (self.given, self.optimised, self.passes) = (given, optimised, passes);
         Ok(update)
     }
 
@@ -298,7 +226,6 @@ impl Executable {
         }
     }
 
-    #[inline]
     fn path(&self, node: Node) -> Result<NodePath> {
         let within = match node.graph == self.level.id {
             true => Vec::new(),
@@ -315,7 +242,7 @@ impl Executable {
     }
 
     fn node(&self, path: &NodePath) -> &PlanNode {
-        self.plan.get(path).expect("a handle names a node")
+        self.plan().get(path).expect("a handle names a node")
     }
 
     #[cold]

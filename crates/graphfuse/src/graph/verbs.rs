@@ -38,37 +38,26 @@ macro_rules! verbs {
     };
 }
 
-/// The same, for the verbs that are short for `entry`.
-macro_rules! entries {
-    ($($(#[$doc:meta])* fn $verb:ident($($name:ident: $type:ty),*);)*) => {
-        impl Graph {$(
-            $(#[$doc])*
-            pub fn $verb<T: Pod>(&mut self $(, $name: $type)*) -> Result<Node> {
-                self.entry(Entry::$verb($($name),*))
-            }
-        )*}
-
-        impl Executable {$(
-            #[doc = concat!("Replaces `node` as [`Graph::", stringify!($verb), "`] would have added it.")]
-            pub fn $verb<T: Pod>(&mut self, node: Node $(, $name: $type)*) -> Result<Update> {
-                self.entry(node, Entry::$verb($($name),*))
-            }
-        )*}
-    };
-}
-
-entries! {
+impl Graph {
     /// Sets every byte to zero.
-    fn zero(dst: impl AsRef<Buffer<T>>);
+    pub fn zero<T: Pod>(&mut self, dst: impl AsRef<Buffer<T>>) -> Result<Node> {
+        self.entry(Entry::zero(dst))
+    }
+
     /// Sets every element to `value`, as [`Entry::fill`] does.
     #[doc(alias = "memset")]
-    fn fill(dst: impl AsRef<Buffer<T>>, value: T);
-    /// Copies `src` to `dst`, as [`Entry::copy`] does. Either may be pinned, and have gaps.
-    #[doc(alias = "memcpy")]
-    fn copy(dst: impl AsRef<Buffer<T>>, src: impl AsRef<Buffer<T>>);
+    pub fn fill<T: Pod>(&mut self, dst: impl AsRef<Buffer<T>>, value: T) -> Result<Node> {
+        self.entry(Entry::fill(dst, value))
+    }
 }
 
 verbs! {
+    /// Copies `src` to `dst`, as [`Entry::copy`] does. Either may be pinned, and have gaps.
+    #[doc(alias = "memcpy")]
+    fn copy[T: Pod](device, dst: impl AsRef<Buffer<T>>, src: impl AsRef<Buffer<T>>) {
+        Work::entry(device, Entry::copy(dst, src))
+    }
+
     /// Copies a box to another of the same shape.
     fn copy_3d[T: Pod](device, dst: &Volume<T>, src: &Volume<T>) {
         Work::copy_3d(device, dst, src)

@@ -147,7 +147,7 @@ impl Work {
         Ok(Self::new(
             kind,
             Payload::Solid(Arc::new(solid)),
-            memory.into(),
+            &memory[..],
         ))
     }
 }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use graphfuse_plan::graph::{self, Attributes, Condition, Kind, MAX_DEPTH, Transfer};
 use graphfuse_plan::{Op, Plan, Waves};
 
-use super::{Graph, Item, Level, Payload};
+use super::{Graph, Item, Level, Memory, Payload};
 use crate::check::Checker;
-use crate::memory::{Allocation, Held};
+use crate::memory::Held;
 use crate::{
     Buffer, Device, Entry, Error, ErrorKind, Event, Kernel, Launch, Result, Signature, Table,
 };
@@ -30,10 +30,11 @@ fn batch_of(device: &Device, ops: Arc<[Op]>) -> Kind {
 }
 
 impl Work {
-    pub fn new(kind: Kind, payload: Payload, memory: Vec<Arc<Allocation>>) -> Self {
+    #[inline]
+    pub fn new(kind: Kind, payload: Payload, memory: impl Into<Memory>) -> Self {
         let item = Item {
             payload,
-            memory,
+            memory: memory.into(),
             flexible: false,
         };
         Self { kind, item }
@@ -70,11 +71,7 @@ impl Work {
 
     /// `ops` must have been checked against `held`.
     pub fn checked_batch(device: &Device, ops: &[Op], held: &Held) -> Self {
-        Self::new(
-            batch_of(device, ops.into()),
-            Payload::Ops,
-            held.all().into(),
-        )
+        Self::new(batch_of(device, ops.into()), Payload::Ops, held.all())
     }
 
     pub fn table(device: &Device, table: &Table) -> Result<Self> {
@@ -91,13 +88,10 @@ impl Work {
             Payload::Table(table.shared.clone()),
             table.shared.held.all(),
         );
-        Ok(Self::new(
-            Kind::Other("table".into()),
-            payload,
-            memory.into(),
-        ))
+        Ok(Self::new(Kind::Other("table".into()), payload, memory))
     }
 
+    #[inline]
     pub fn kernel<S: Signature>(
         device: &Device,
         kernel: &Kernel<S>,
@@ -118,7 +112,7 @@ impl Work {
                 ..Attributes::default()
             },
         }));
-        Ok(Self::new(kind, Payload::Kernel(call), memory))
+        Ok(Self::new(kind, Payload::Kernel(call.into()), memory))
     }
 
     pub fn record(device: &Device, event: &Event) -> Result<Self> {

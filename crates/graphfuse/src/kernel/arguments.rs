@@ -4,8 +4,10 @@ use std::sync::Arc;
 
 use graphfuse_plan::Region;
 use graphfuse_plan::graph::Accesses;
+use smallvec::SmallVec;
 
 use super::Signature;
+use crate::graph::Memory;
 use crate::memory::{Allocation, Window};
 use crate::{Device, Error, Result};
 
@@ -15,6 +17,17 @@ pub enum Given<'a> {
     Value(&'a [u8]),
     /// A buffer.
     Memory(Lent<'a>),
+}
+
+impl<'a> Given<'a> {
+    /// What the kernel receives: the value, or the buffer's address.
+    #[inline]
+    pub(crate) fn bytes(&self) -> &'a [u8] {
+        match *self {
+            Self::Value(bytes) => bytes,
+            Self::Memory(Lent { window, .. }) => bytemuck::bytes_of(&window.start),
+        }
+    }
 }
 
 /// A buffer, and what its parameter allows.
@@ -54,6 +67,7 @@ impl Span {
         self.row * self.rows
     }
 
+    #[inline]
     pub fn region(&self) -> Option<Region> {
         let [row, rows, pitch] = [self.row, self.rows, self.pitch].map(|size| size as u64);
         Region::new(self.start, row, rows, pitch)
@@ -64,8 +78,8 @@ impl Span {
 #[derive(Clone)]
 pub(crate) struct Arguments {
     /// Every value and address, with no padding between them.
-    pub bytes: Vec<u8>,
-    pub spans: Vec<Span>,
+    pub bytes: SmallVec<[u8; 32]>,
+    pub spans: Box<[Span]>,
 }
 
 /// Hands out arguments in order.
@@ -87,74 +101,63 @@ impl<'a> Reader<'a> {
 
 impl Arguments {
     /// Also gives the allocation behind each span.
-    pub fn new<S: Signature>(
-        device: &Device,
-        args: &S::Args<'_>,
-    ) -> Result<(Self, Vec<Arc<Allocation>>)> {
-        let mut this = Self {
-            bytes: Vec::with_capacity(S::SIZES.iter().sum()),
-            spans: Vec::new(),
-        };
-        let (mut memory, mut index, mut outcome) = (Vec::new(), 0, Ok(()));
+    #[inline]
+    pub fn new<S: Signature>(device: &Device, args: &S::Args<'_>) -> Result<(Self, Memory)> {
+        let mut count = 0;
         S::each(args, |given| {
-            match given {
-                Given::Value(bytes) => this.bytes.extend(bytes),
-                Given::Memory(lent) => {
-                    let span = Span::new(&lent, this.bytes.len());
-                    if outcome.is_ok() {
-                        outcome = (check(device, &lent))
-                            .and_then(|()| this.check_apart(&span, S::SIZES))
-                            .map_err(|error| error.at(format_args!("argument {index}")));
-                    }
-                    this.bytes.extend(span.start.to_ne_bytes());
-                    this.spans.push(span);
-                    memory.push(lent.window.allocation.clone());
-                }
+            count += usize::from(matches!(given, Given::Memory(_)))
+        });
+        let (mut spans, mut memory) = (Vec::with_capacity(count), Memory::with_capacity(count));
+        let (mut index, mut offset, mut outcome) = (0, 0, Ok(()));
+        S::each(args, |given| {
+            if let (Given::Memory(lent), Ok(())) = (given, &outcome) {
+                let span = Span::new(&lent, offset);
+                outcome = (check(device, &lent))
+                    .and_then(|()| check_apart(&spans, &span, S::SIZES))
+                    .map_err(|error| error.at(format_args!("argument {index}")));
+                spans.push(span);
+                memory.push(lent.window.allocation.clone());
             }
+            offset += S::SIZES[index];
             index += 1;
         });
-        outcome.map(|()| (this, memory))
+        outcome?;
+        let mut this = Self {
+            bytes: SmallVec::from_elem(0, S::SIZES.iter().sum()),
+            spans: spans.into(),
+        };
+        this.pack::<S>(args);
+        Ok((this, memory))
     }
 
-    fn check_apart(&self, new: &Span, sizes: &[usize]) -> Result<()> {
-        let meets = |old: &&Span| {
-            (old.writes || new.writes)
-                && (old.region().zip(new.region())).is_some_and(|(old, new)| old.overlaps(&new))
-        };
-        let Some(old) = self.spans.iter().find(meets) else {
-            return Ok(());
-        };
-        let index = (0..).find(|&index| sizes[..index].iter().sum::<usize>() == old.offset);
-        Err(Error::invalid(
-            format_args!(
-                "it shares bytes with argument {}, and one of the two is written",
-                index.unwrap_or(0)
-            ),
-            "pass buffers that lie apart; to work in place, take the buffer once, as InOut",
-        ))
-    }
-
-    /// Packs `args` into `bytes`, and tells whether their buffers are the same as these.
+    /// Whether the buffers among `args` are these, whose allocations are `memory`.
     #[inline]
-    pub fn repack<S: Signature>(
+    pub fn has_buffers_of<S: Signature>(
         &self,
         memory: &[Arc<Allocation>],
         args: &S::Args<'_>,
-        bytes: &mut Vec<u8>,
     ) -> bool {
         let (mut ours, mut same) = (self.spans.iter().zip(memory), true);
-        bytes.clear();
-        S::each(args, |given| match given {
-            Given::Value(value) => bytes.extend_from_slice(value),
-            Given::Memory(lent) => {
+        S::each(args, |given| {
+            if let Given::Memory(lent) = given {
                 same &= ours.next().is_some_and(|(span, allocation)| {
-                    *span == Span::new(&lent, bytes.len())
+                    *span == Span::new(&lent, span.offset)
                         && Arc::ptr_eq(allocation, &lent.window.allocation)
                 });
-                bytes.extend_from_slice(&lent.window.start.to_ne_bytes());
             }
         });
         same
+    }
+
+    /// Takes the values of `args`, which must have this signature and these buffers.
+    #[inline(always)]
+    pub fn pack<S: Signature>(&mut self, args: &S::Args<'_>) {
+        let mut rest = &mut self.bytes[..S::SIZES.iter().sum()];
+        S::each(args, |given| {
+            let bytes = given.bytes();
+            let place = rest.split_off_mut(..bytes.len());
+            place.expect("the sizes add up").copy_from_slice(bytes);
+        });
     }
 
     /// The same arguments, with each span changed by `change`.
@@ -169,14 +172,15 @@ impl Arguments {
     }
 
     pub fn accesses(&self) -> Accesses {
-        let regions = |writes| {
-            let spans = self.spans.iter().filter(|span| span.writes == writes);
-            spans.filter_map(Span::region).collect()
-        };
-        Accesses {
-            reads: regions(false),
-            writes: regions(true),
+        let written = self.spans.iter().filter(|span| span.writes).count();
+        let mut reads = Vec::with_capacity(self.spans.len() - written);
+        let mut writes = Vec::with_capacity(written);
+        for span in &self.spans {
+            if let Some(region) = span.region() {
+                if span.writes { &mut writes } else { &mut reads }.push(region);
+            }
         }
+        Accesses { reads, writes }
     }
 
     pub fn reader(&self) -> Reader<'_> {
@@ -187,6 +191,7 @@ impl Arguments {
     }
 }
 
+#[inline]
 fn check(device: &Device, lent: &Lent<'_>) -> Result<()> {
     lent.window.require_usable(device, lent.writes)?;
     if !lent.gaps && !lent.window.is_contiguous() {
@@ -201,8 +206,28 @@ fn check(device: &Device, lent: &Lent<'_>) -> Result<()> {
     Ok(())
 }
 
+#[inline]
+fn check_apart(earlier: &[Span], new: &Span, sizes: &[usize]) -> Result<()> {
+    let meets = |old: &&Span| {
+        (old.writes || new.writes)
+            && (old.region().zip(new.region())).is_some_and(|(old, new)| old.overlaps(&new))
+    };
+    let Some(old) = earlier.iter().find(meets) else {
+        return Ok(());
+    };
+    let index = (0..).find(|&index| sizes[..index].iter().sum::<usize>() == old.offset);
+    Err(Error::invalid(
+        format_args!(
+            "it shares bytes with argument {}, and one of the two is written",
+            index.unwrap_or(0)
+        ),
+        "pass buffers that lie apart; to work in place, take the buffer once, as InOut",
+    ))
+}
+
 impl Window {
     /// Whether work for `device` may read it or, if `writes`, write it.
+    #[inline]
     pub(crate) fn require_usable(&self, device: &Device, writes: bool) -> Result<()> {
         if !std::ptr::eq(self.allocation.state, device.state) {
             return Err(Error::invalid(

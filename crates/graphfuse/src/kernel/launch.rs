@@ -48,12 +48,14 @@ const LARGEST_BLOCK: [u32; 3] = [1024, 1024, 64];
 const MOST_THREADS: u64 = 1024;
 const LARGEST_CLUSTER: u64 = 8;
 
+#[inline]
 pub(crate) fn volume(size: [u32; 3]) -> u64 {
     (size.iter()).fold(1, |all, &one| all.saturating_mul(one.into()))
 }
 
 impl Launch {
     /// `grid` blocks of `block` threads.
+    #[inline]
     pub fn new(grid: impl Into<Dims>, block: impl Into<Dims>) -> Self {
         Self {
             grid: grid.into().0,

@@ -21,8 +21,7 @@ pub use param::{In, In2d, InOut, InOut2d, Param, Signature};
 pub use rows::{Rows, RowsMut};
 
 use crate::cuda::LoadedFunction;
-use crate::graph::Work;
-use crate::memory::Allocation;
+use crate::graph::{Memory, Work};
 use crate::{Device, Error, Result, Stream};
 
 /// A kernel whose parameters are the tuple `S`. It comes from [`Module::kernel`].
@@ -87,12 +86,13 @@ impl<S: Signature> Kernel<S> {
     }
 
     /// Also gives the allocation behind each buffer.
+    #[inline]
     pub(crate) fn call(
         &self,
         device: &Device,
         launch: Launch,
         args: S::Args<'_>,
-    ) -> Result<(Call, Vec<Arc<Allocation>>)> {
+    ) -> Result<(Call, Memory)> {
         let checked = || {
             self.function.check(device, &launch)?;
             let checked = Arguments::new::<S>(device, &args)?;

@@ -138,7 +138,7 @@ macro_rules! tuples {
 
             const SIZES: &'static [usize] = &[$($name::SIZE),*];
 
-            #[inline]
+            #[inline(always)]
             fn each(($($name,)*): &Self::Args<'_>, mut visit: impl FnMut(Given<'_>)) {
                 $(visit($name::give($name));)*
             }

@@ -56,12 +56,16 @@ impl<'a> Locked<'a> {
 impl Drop for Locked<'_> {
     #[inline]
     fn drop(&mut self) {
-        for gate in self
-            .0
-            .iter()
-            .filter_map(|allocation| allocation.gate.as_ref())
-        {
-            gate.open();
+        if !self.0.is_empty() {
+            open_gates(self.0);
         }
+    }
+}
+
+/// Out of line, since most launches on a GPU lock nothing.
+#[inline(never)]
+fn open_gates(allocations: &[Arc<Allocation>]) {
+    for gate in allocations.iter().filter_map(|it| it.gate.as_ref()) {
+        gate.open();
     }
 }

@@ -43,6 +43,7 @@ const MODULES: &[&[Test]] = &[
     graphs::order::TESTS,
     graphs::random::TESTS,
     graphs::updates::TESTS,
+    graphs::values::TESTS,
     lifetimes::TESTS,
     live::kinds::TESTS,
     live::memory::TESTS,

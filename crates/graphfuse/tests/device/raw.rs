@@ -10,6 +10,23 @@ pub fn cuda() -> &'static Driver {
     driver().unwrap()
 }
 
+/// A function of the driver's that graphfuse has no use for.
+///
+/// # Safety
+/// `F` must be its signature.
+pub unsafe fn symbol<F: Copy>(name: &str) -> F {
+    let library = if cfg!(windows) {
+        "nvcuda.dll"
+    } else {
+        "libcuda.so.1"
+    };
+    // SAFETY: passed on to the caller. graphfuse keeps the library loaded.
+    unsafe {
+        let library = libloading::Library::new(library).unwrap();
+        *library.get(name.as_bytes()).unwrap()
+    }
+}
+
 pub fn handle(stream: &Stream) -> CUstream {
     CUstream(stream.as_raw().unwrap())
 }

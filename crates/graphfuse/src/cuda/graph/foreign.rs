@@ -176,11 +176,11 @@ impl Work {
             _owner: Mutex::new(owner),
         };
         let payload = Payload::Imported(Arc::new(Retiring::new(Some(context), imported)));
-        let memory = Held::from_iter(memory).all().into();
+        let memory = Held::from_iter(memory);
         Ok(Self::new(
             Kind::Other("captured graph".into()),
             payload,
-            memory,
+            memory.all(),
         ))
     }
 

@@ -12,10 +12,10 @@ use graphfuse_sys::*;
 
 use super::lower::{Lowered, Spot, Style, lower};
 use super::params;
+use super::places::Places;
 use super::transfers::Launches;
-use crate::cuda::{Context, Exec, Lane, Lowering, keep_alive};
+use crate::cuda::{Context, Exec, Lane, Lowering, Queue, keep_alive};
 use crate::graph::{Item, Payload, View};
-use crate::kernel::Call;
 use crate::{Error, ErrorKind, Result};
 
 pub(crate) struct Instance {
@@ -173,15 +173,21 @@ impl Instance {
                 return Err(launched_in_capture());
             }
             if !matches!(&self.last, Some((last, false)) if Arc::ptr_eq(last, lane)) {
-                // The driver orders the launches of one instance, but knows nothing of the one before.
-                if let Some((last, true)) = &self.last {
-                    last.precede(queue)?;
-                }
-                self.last = Some((lane.clone(), false));
+                self.move_to(lane, queue)?;
             }
             // SAFETY: the view's items and `lowered` hold all that the nodes point at, and retire it.
             unsafe { self.exec.launch(queue) }
         })
+    }
+
+    #[cold]
+    fn move_to(&mut self, lane: &Arc<Lane>, queue: &Queue) -> Result<()> {
+        // The driver orders the launches of one instance, but knows nothing of the one before.
+        if let Some((last, true)) = &self.last {
+            last.precede(queue)?;
+        }
+        self.last = Some((lane.clone(), false));
+        Ok(())
     }
 
     #[cold]
@@ -209,24 +215,14 @@ impl Instance {
         }
     }
 
-    /// Gives a kernel's node new values, and nothing else.
     #[inline]
-    pub fn set_arguments(&mut self, at: &NodePath, call: &Call) -> Result<()> {
-        let Some(&mut Spot::Node(node)) = spot(&mut self.lowered.spots, at) else {
-            return Err(cannot("update a node that was left out"));
-        };
-        let driver = self.context.enter()?;
-        params::with_kernel(call, &self.lowered.addresses, |params| {
-            // SAFETY: the node is this instance's, and the driver copies the parameters.
-            Ok(unsafe { driver.cuGraphExecKernelNodeSetParams(self.exec.raw, node, params) }?)
-        })
-    }
-
-    /// Gives a single fill's node a new value, and nothing else.
-    #[inline]
-    pub fn set_fill(&mut self, at: &NodePath, op: Op) -> Result<()> {
-        let _entered = self.context.enter()?;
-        self.change_ops(at, &|| std::slice::from_ref(&op).into(), true)
+    pub fn places(&mut self) -> Places<'_> {
+        Places {
+            context: self.context,
+            exec: self.exec.raw,
+            addresses: &self.lowered.addresses,
+            spots: &mut self.lowered.spots,
+        }
     }
 
     /// After an error, it goes on following the plan as it was, if need be by instantiating it again.
@@ -294,7 +290,6 @@ impl Instance {
                     "change the number or shapes of a captured graph's fills",
                 ))
             }
-            (Payload::Kernel(call), _) => self.set_arguments(at, call),
             (payload, _) => self.set_node(at, payload, node.enabled),
         }
     }
@@ -309,14 +304,12 @@ impl Instance {
             Ok(unsafe { driver.cuGraphExecNodeSetParams(self.exec.raw, node, params) }?)
         };
         match payload {
+            Payload::Kernel(call) => params::with_kernel(call, &self.lowered.addresses, |params| {
+                // SAFETY: as above.
+                Ok(unsafe { driver.cuGraphExecKernelNodeSetParams(self.exec.raw, node, params) }?)
+            }),
             Payload::Host(_) if !enabled => set(&mut params::idle_host()),
-            _ => params::with_node(
-                self.context,
-                payload,
-                &self.lowered.addresses,
-                self.style.optimise,
-                set,
-            ),
+            _ => params::with_node(self.context, payload, self.style.optimise, set),
         }
     }
 

@@ -15,6 +15,7 @@ use super::params;
 use super::transfers::{Launches, solid_params};
 use crate::cuda::{Command, Context, LoadedFunction, Lowering, RawGraph};
 use crate::graph::{Addresses, Item, Payload, View};
+use crate::kernel::Call;
 use crate::{Module, Result};
 
 /// How to lower.
@@ -298,37 +299,43 @@ impl Lowerer {
         self.add(&mut params::node(CU_GRAPH_NODE_TYPE_EMPTY, |_| {}), after)
     }
 
-    fn single(&mut self, payload: &Payload, after: After<'_>) -> Result<CUgraphNode> {
-        let (context, addresses) = (self.context, &self.lowered.addresses);
-        let node = params::with_node(context, payload, addresses, self.style.optimise, |it| {
-            self.add(it, after)
-        })?;
-        let named = &mut self.lowered.named;
-        match payload {
-            Payload::Kernel(call) => {
-                for attribute in params::attributes(&call.launch) {
-                    // SAFETY: the node is a kernel's, and the value of the attribute's type.
-                    unsafe {
-                        (context.driver).cuGraphKernelNodeSetAttribute(
-                            node,
-                            attribute.id,
-                            &attribute.value,
-                        )
-                    }?;
-                }
-                self.lowered.has_priorities |= call.launch.priority != 0;
-                let module = &params::function(call).module;
-                if !named
-                    .last()
-                    .is_some_and(|last| std::ptr::addr_eq(&**last, &**module))
-                {
-                    named.push(module.clone());
-                }
+    fn kernel(&mut self, call: &Call, after: After<'_>) -> Result<CUgraphNode> {
+        let driver = self.context.driver;
+        let node = params::with_kernel(call, &self.lowered.addresses, |kernel| {
+            let (mut node, After { graph, nodes, data }) = (CUgraphNode::NULL, after);
+            if !data.is_empty() {
+                let mut params = params::node(CU_GRAPH_NODE_TYPE_KERNEL, |it| it.kernel = *kernel);
+                return self.add(&mut params, after);
             }
-            Payload::Record(event) | Payload::Wait(event) => named.push(Arc::new(event.clone())),
-            _ => {}
+            // SAFETY: the list has this length. The driver copies the parameters.
+            unsafe {
+                driver.cuGraphAddKernelNode(&mut node, graph, pointer(nodes), nodes.len(), kernel)
+            }?;
+            Ok(node)
+        })?;
+        for attribute in params::attributes(&call.launch) {
+            // SAFETY: the node is a kernel's, and the value of the attribute's type.
+            unsafe { driver.cuGraphKernelNodeSetAttribute(node, attribute.id, &attribute.value) }?;
+        }
+        self.lowered.has_priorities |= call.launch.priority != 0;
+        let (named, module) = (&mut self.lowered.named, &params::function(call).module);
+        if !(named.last()).is_some_and(|last| std::ptr::addr_eq(&**last, &**module)) {
+            named.push(module.clone());
         }
         Ok(node)
+    }
+
+    fn single(&mut self, payload: &Payload, after: After<'_>) -> Result<CUgraphNode> {
+        match payload {
+            Payload::Kernel(call) => return self.kernel(call, after),
+            Payload::Record(event) | Payload::Wait(event) => {
+                self.lowered.named.push(Arc::new(event.clone()))
+            }
+            _ => {}
+        }
+        params::with_node(self.context, payload, self.style.optimise, |it| {
+            self.add(it, after)
+        })
     }
 
     /// A disabled node becomes a kernel, which can be disabled: see [`Launches::has_fill_node`].

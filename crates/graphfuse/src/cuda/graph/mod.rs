@@ -6,9 +6,11 @@ mod foreign;
 mod instance;
 mod lower;
 mod params;
+mod places;
 mod transfers;
 
 pub(crate) use capturing::Capturing;
 pub(crate) use foreign::{Imported, Semaphore};
 pub(crate) use instance::{Edit, Instance, launched_in_capture};
 pub(crate) use lower::Style;
+pub(crate) use places::Places;

@@ -23,6 +23,7 @@ pub(super) fn node(
     node
 }
 
+#[inline]
 pub(super) fn function(call: &Call) -> &LoadedFunction {
     call.function
         .loaded
@@ -50,13 +51,19 @@ pub(super) fn with_kernel<R>(
         *pointer = next.cast_mut().cast();
         next = next.wrapping_add(size);
     }
+    lend(&kernel(call, pointers.as_mut_ptr()))
+}
+
+/// A launch's parameters, around a pointer to each argument.
+#[inline(always)]
+pub(super) fn kernel(call: &Call, kernel_params: *mut *mut c_void) -> CUDA_KERNEL_NODE_PARAMS {
     let Launch {
         grid,
         block,
         shared_bytes,
         ..
     } = call.launch;
-    lend(&CUDA_KERNEL_NODE_PARAMS {
+    CUDA_KERNEL_NODE_PARAMS {
         func: function(call).raw,
         grid_dim_x: grid[0],
         grid_dim_y: grid[1],
@@ -65,12 +72,13 @@ pub(super) fn with_kernel<R>(
         block_dim_y: block[1],
         block_dim_z: block[2],
         shared_mem_bytes: shared_bytes,
-        kernel_params: pointers.as_mut_ptr(),
+        kernel_params,
         ..Default::default()
-    })
+    }
 }
 
 /// The launch's attributes that are not the default.
+#[inline]
 pub(super) fn attributes(launch: &Launch) -> Vec<CUlaunchAttribute> {
     let mut all = Vec::new();
     let mut push = |id, fill: &dyn Fn(&mut CUlaunchAttributeValue)| {
@@ -133,20 +141,14 @@ fn mem_op(word: &Word) -> CUstreamBatchMemOpParams {
     op
 }
 
-/// Lends the parameters of a payload that is exactly one node. Captures are optimised if `optimise`.
+/// Lends the parameters of a payload that is one node, and no kernel. Captures are optimised if `optimise`.
 pub(super) fn with_node<R>(
     context: &'static Context,
     payload: &Payload,
-    addresses: &Addresses,
     optimise: bool,
     lend: impl FnOnce(&mut CUgraphNodeParams) -> Result<R>,
 ) -> Result<R> {
     match payload {
-        Payload::Kernel(call) => with_kernel(call, addresses, |&kernel| {
-            lend(&mut node(CU_GRAPH_NODE_TYPE_KERNEL, |it| {
-                it.kernel = kernel
-            }))
-        }),
         Payload::Host(it) => lend(&mut host(
             Some(Host::call),
             ptr::from_ref::<Host>(it).cast_mut().cast(),

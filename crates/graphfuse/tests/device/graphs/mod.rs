@@ -10,3 +10,4 @@ pub mod nodes;
 pub mod order;
 pub mod random;
 pub mod updates;
+pub mod values;

@@ -15,6 +15,7 @@ tests! {
         a_cycle_names_its_nodes,
         explicit_order_reports_a_race_with_its_range,
         the_optimiser_is_on_unless_switched_off,
+        an_objection_leaves_the_graph_as_given,
         a_long_chain_builds_and_runs,
     ],
     Cpu: [shuffling_shows_a_missing_edge, a_graph_is_written_as_dot_and_as_a_plan_file],
@@ -104,6 +105,21 @@ fn the_optimiser_is_on_unless_switched_off(device: &Device) -> Outcome {
         let expected = (0..200).map(|i| if i % 10 < 2 { i / 10 * 5 + 1 } else { 0 });
         assert_eq!(run(&mut step, &x)?, Vec::from_iter(expected));
     }
+    Ok(())
+}
+
+/// Millions of rows at two pitches in one allocation are more than the checker will go through.
+fn an_objection_leaves_the_graph_as_given(device: &Device) -> Outcome {
+    const ROWS: usize = 1 << 21;
+    let (x, mut graph) = (device.alloc::<u8>(4 * ROWS)?, device.graph());
+    graph.fill(x.rows(1, ROWS, 2)?, 1)?;
+    graph.fill(x.slice(1..)?.rows(1, ROWS, 4)?, 2)?;
+    let mut step = graph.build()?;
+    let (objection, report) = (step.objection().unwrap(), step.report());
+    assert!(objection.contains("runs as it was given"), "{objection}");
+    assert!(report.to_string().contains("too long to check"), "{report}");
+    assert_eq!(report.nodes_after(), 2);
+    assert_eq!(run(&mut step, &x.slice(..6)?)?, [1, 2, 1, 0, 1, 2]);
     Ok(())
 }
 

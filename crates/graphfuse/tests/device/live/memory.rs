@@ -165,34 +165,28 @@ fn map_blocks(numbers: &[usize]) -> u64 {
     context();
     // SAFETY: these are the signatures of the driver's functions, which graphfuse has no use for.
     unsafe {
-        let name = if cfg!(windows) {
-            "nvcuda.dll"
-        } else {
-            "libcuda.so.1"
-        };
-        let library = libloading::Library::new(name).unwrap();
         type Create = unsafe extern "system" fn(&mut u64, usize, &[u64; 4], u64) -> u32;
         type Reserve = unsafe extern "system" fn(&mut u64, usize, usize, u64, u64) -> u32;
         type Map = unsafe extern "system" fn(u64, usize, usize, u64, u64) -> u32;
         type Allow = unsafe extern "system" fn(u64, usize, &CUmemAccessDesc, usize) -> u32;
         for block in &mut blocks {
             assert_eq!(
-                library.get::<Create>(b"cuMemCreate").unwrap()(block, BLOCK, &properties, 0),
+                crate::raw::symbol::<Create>("cuMemCreate")(block, BLOCK, &properties, 0),
                 0
             );
         }
         assert_eq!(
-            library.get::<Reserve>(b"cuMemAddressReserve").unwrap()(&mut base, bytes, 0, 0, 0),
+            crate::raw::symbol::<Reserve>("cuMemAddressReserve")(&mut base, bytes, 0, 0, 0),
             0
         );
         for (address, &number) in (base..).step_by(BLOCK).zip(numbers) {
             assert_eq!(
-                library.get::<Map>(b"cuMemMap").unwrap()(address, BLOCK, 0, blocks[number], 0),
+                crate::raw::symbol::<Map>("cuMemMap")(address, BLOCK, 0, blocks[number], 0),
                 0
             );
         }
         assert_eq!(
-            library.get::<Allow>(b"cuMemSetAccess").unwrap()(base, bytes, &access, 1),
+            crate::raw::symbol::<Allow>("cuMemSetAccess")(base, bytes, &access, 1),
             0
         );
     }

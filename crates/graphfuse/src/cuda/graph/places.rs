@@ -1,0 +1,109 @@
+//! Giving one of an instance's nodes new values, at next to no cost beside the driver's call.
+//!
+//! The context is not entered: a kernel's function and a fill's parameters each name theirs. Should the
+//! driver refuse, the caller makes an ordinary update, which does enter it and explains a failure.
+#![allow(unsafe_code)]
+
+use std::mem::MaybeUninit;
+
+use graphfuse_plan::{NodeId, Op, Source};
+use graphfuse_sys::{CUDA_KERNEL_NODE_PARAMS, CUDA_MEMSET_NODE_PARAMS, CUgraphExec, CUgraphNode};
+
+use super::lower::{Nodes, Spot};
+use super::params;
+use super::transfers::Launches;
+use crate::Signature;
+use crate::cuda::context::in_callback;
+use crate::cuda::{Command, Context};
+use crate::graph::Addresses;
+use crate::kernel::{Call, MOST_PARAMS};
+
+/// The nodes of one level of an instance.
+pub(crate) struct Places<'a> {
+    pub(super) context: &'static Context,
+    pub(super) exec: CUgraphExec,
+    pub(super) addresses: &'a Addresses,
+    pub(super) spots: &'a mut [Spot],
+}
+
+impl Places<'_> {
+    /// `None` if the node was left out.
+    pub fn body(self, id: NodeId, index: usize) -> Option<Self> {
+        let Spot::Bodies(bodies) = &mut self.spots[id.index()] else {
+            return None;
+        };
+        let spots = &mut bodies[index][..];
+        Some(Self { spots, ..self })
+    }
+
+    /// Gives `args` to the node that runs `call`, whose signature and buffers they must have.
+    #[inline(always)]
+    pub fn set_values<S: Signature>(
+        self,
+        id: NodeId,
+        call: &Call,
+        args: &S::Args<'_>,
+    ) -> Option<()> {
+        let (Spot::Node(node), false) = (&self.spots[id.index()], in_callback()) else {
+            return None;
+        };
+        if !self.addresses.is_empty() {
+            return self.set_relocated::<S>(*node, call.clone(), args);
+        }
+        let mut pointers = [MaybeUninit::<*const u8>::uninit(); MOST_PARAMS];
+        let mut slots = pointers.iter_mut();
+        S::each(args, |given| {
+            let slot = slots.next().expect("no signature is longer");
+            slot.write(given.bytes().as_ptr());
+        });
+        self.set_kernel(*node, &params::kernel(call, pointers.as_mut_ptr().cast()))
+    }
+
+    /// Memory that the graph allocates has other addresses than its buffers.
+    #[inline(never)]
+    fn set_relocated<S: Signature>(
+        &self,
+        node: CUgraphNode,
+        mut call: Call,
+        args: &S::Args<'_>,
+    ) -> Option<()> {
+        call.arguments.pack::<S>(args);
+        params::with_kernel(&call, self.addresses, |it| self.set_kernel(node, it))
+    }
+
+    #[inline(always)]
+    fn set_kernel(&self, node: CUgraphNode, params: &CUDA_KERNEL_NODE_PARAMS) -> Option<()> {
+        // SAFETY: both callers pass a node of this instance, and a live pointer to each argument,
+        // from which the driver copies it.
+        unsafe { (self.context.driver).cuGraphExecKernelNodeSetParams(self.exec, node, params) }
+            .ok()
+    }
+
+    /// Gives the value of `op` to a node that is the driver's own fill of the same bytes.
+    #[inline(always)]
+    pub fn set_value(self, id: NodeId, op: &Op) -> Option<()> {
+        let Spot::Launches {
+            launches: Launches::Plain(Command::Fill(fill)),
+            nodes: Nodes::One(node),
+            ..
+        } = &mut self.spots[id.index()]
+        else {
+            return None;
+        };
+        let value = match op.source() {
+            Source::Value {
+                value,
+                element_size,
+            } if fill.element_size == u32::from(element_size) && !in_callback() => value as u32,
+            _ => return None,
+        };
+        let (new, context) = (CUDA_MEMSET_NODE_PARAMS { value, ..*fill }, self.context);
+        // SAFETY: the node is this instance's, and the driver copies the parameters.
+        unsafe {
+            (context.driver).cuGraphExecMemsetNodeSetParams(self.exec, *node, &new, context.raw)
+        }
+        .ok()?;
+        fill.value = value;
+        Some(())
+    }
+}

@@ -1,0 +1,222 @@
+//! The updates that loops make on every step: new values for a kernel or a fill, over the same bytes.
+//!
+//! They change no order and no rewrite, so they go straight to the driver. All else is [replaced](super::update).
+
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use graphfuse_plan::graph::Kind;
+use graphfuse_plan::optimise::{Fate, Map};
+use graphfuse_plan::{NodeId, Op, Plan};
+
+use super::executable::{Backend, Ways};
+use super::{Executable, Level, Node, Payload, Update, Work};
+use crate::cuda::Places;
+use crate::entry::{Form, Repeat};
+use crate::memory::Window;
+use crate::{Buffer, Entry, Kernel, Launch, Result, Signature, check};
+
+/// One level of an executable, in each of its parts.
+struct Parts<'a> {
+    level: &'a mut Level,
+    map: &'a Map,
+    running: &'a mut Plan,
+    given: Option<&'a mut Plan>,
+    /// `None` on the CPU.
+    places: Option<Places<'a>>,
+}
+
+/// A change of values. It gives `None`, and does nothing, unless it fits the node and the driver takes it.
+trait Values {
+    fn set(self, parts: Parts<'_>, id: NodeId, kept: NodeId) -> Option<()>;
+}
+
+struct KernelValues<'a, 'b, S: Signature>(&'a Kernel<S>, &'a Launch, &'a S::Args<'b>);
+
+/// An op, and the window that it came from unless that was a descriptor.
+struct FillValue<'a>(Op, Option<&'a Window>);
+
+impl<S: Signature> Values for KernelValues<'_, '_, S> {
+    #[inline(always)]
+    fn set(self, parts: Parts<'_>, id: NodeId, kept: NodeId) -> Option<()> {
+        let (Self(kernel, launch, args), item) = (self, &mut parts.level.items[id.index()]);
+        let Payload::Kernel(call) = &mut item.payload else {
+            return None;
+        };
+        let fits = Arc::ptr_eq(&call.function, &kernel.function)
+            && call.launch == *launch
+            && call.arguments.has_buffers_of::<S>(&item.memory, args)
+            && kernel.broken_rule(launch, *args).is_none();
+        fits.then_some(())?;
+        if let Some(places) = parts.places {
+            places.set_values::<S>(kept, call, args)?;
+        }
+        call.arguments.pack::<S>(args);
+        Some(())
+    }
+}
+
+impl Values for FillValue<'_> {
+    #[inline(always)]
+    fn set(self, parts: Parts<'_>, id: NodeId, kept: NodeId) -> Option<()> {
+        let Self(op, window) = self;
+        let Kind::Transfer(running) = &mut parts.running[kept].kind else {
+            return None;
+        };
+        let memory = parts.level.items[id.index()].memory.first()?;
+        let same_memory = match window {
+            Some(window) => Arc::ptr_eq(&window.allocation, memory),
+            None => memory.scratch_of().is_none(),
+        };
+        let fits = same_memory
+            && !parts.map.follows_values
+            && (running.op.src().is_none() && op.src().is_none())
+            && running.op.dst() == op.dst();
+        fits.then_some(())?;
+        if let Some(places) = parts.places {
+            places.set_value(kept, &op)?;
+        }
+        running.op = op;
+        if let Some(given) = parts.given
+            && let Kind::Transfer(given) = &mut given[id].kind
+        {
+            given.op = op;
+        }
+        Some(())
+    }
+}
+
+impl Parts<'_> {
+    /// `None` if the body was left out.
+    fn inside(self, &(id, body): &(NodeId, u32)) -> Option<Self> {
+        let (kept, body) = (self.map.fates[id.index()].node()?, body as usize);
+        Some(Self {
+            level: &mut self.level.items[id.index()].payload.bodies_mut()[body],
+            map: &self.map.bodies[&id][body],
+            running: &mut self.running[kept].kind.bodies_mut()[body],
+            given: self.given.map(|plan| &mut plan[id].kind.bodies_mut()[body]),
+            places: match self.places {
+                Some(places) => Some(places.body(kept, body)?),
+                None => None,
+            },
+        })
+    }
+
+    #[inline(always)]
+    fn set(self, id: NodeId, values: impl Values) -> Option<()> {
+        match self.map.fates[id.index()] {
+            Fate::Kept { node, .. } => values.set(self, id, node),
+            _ => None,
+        }
+    }
+}
+
+impl Executable {
+    /// Replaces `node` as [`Graph::kernel`](crate::Graph::kernel) would have added it.
+    ///
+    /// It is quickest where only values change, not the kernel, its launch or its buffers.
+    #[inline]
+    pub fn kernel<S: Signature>(
+        &mut self,
+        node: Node,
+        kernel: &Kernel<S>,
+        launch: Launch,
+        args: S::Args<'_>,
+    ) -> Result<Update> {
+        match self.set(node, KernelValues(kernel, &launch, &args)) {
+            Some(()) => Ok(Update::InPlace),
+            None => self.replace_kernel(node, kernel, launch, args),
+        }
+    }
+
+    #[inline(never)]
+    fn replace_kernel<S: Signature>(
+        &mut self,
+        node: Node,
+        kernel: &Kernel<S>,
+        launch: Launch,
+        args: S::Args<'_>,
+    ) -> Result<Update> {
+        self.replace(node, Work::kernel(&self.device, kernel, launch, args))
+    }
+
+    /// Replaces `node` as [`Graph::entry`](crate::Graph::entry) would have added it.
+    ///
+    /// It is quickest where only a fill's value changes.
+    pub fn entry(&mut self, node: Node, entry: impl Into<Entry>) -> Result<Update> {
+        let entry = entry.into();
+        let window = match &entry.0 {
+            Form::Fill { dst, .. } => Some(dst),
+            _ => None,
+        };
+        let op = check::shape(&entry).ok().flatten();
+        match op.and_then(|op| self.set(node, FillValue(op, window))) {
+            Some(()) => Ok(Update::InPlace),
+            None => self.replace(node, Work::entry(&self.device, entry)),
+        }
+    }
+
+    /// Replaces `node` as [`Graph::zero`](crate::Graph::zero) would have added it.
+    #[inline]
+    pub fn zero<T: Pod>(&mut self, node: Node, dst: impl AsRef<Buffer<T>>) -> Result<Update> {
+        self.repeat(node, dst.as_ref(), Repeat::zero::<T>())
+    }
+
+    /// Replaces `node` as [`Graph::fill`](crate::Graph::fill) would have added it.
+    #[inline]
+    pub fn fill<T: Pod>(
+        &mut self,
+        node: Node,
+        dst: impl AsRef<Buffer<T>>,
+        value: T,
+    ) -> Result<Update> {
+        self.repeat(node, dst.as_ref(), Repeat::of(&value))
+    }
+
+    /// Makes no [`Entry`] unless it must, since that would count a reference.
+    #[inline]
+    fn repeat<T: Pod>(&mut self, node: Node, dst: &Buffer<T>, repeat: Repeat) -> Result<Update> {
+        let window = &dst.window;
+        let op = || {
+            Op::fill(
+                window.region()?,
+                repeat.value,
+                repeat.period.try_into().ok()?,
+            )
+        };
+        match op().and_then(|op| self.set(node, FillValue(op, Some(window)))) {
+            Some(()) => Ok(Update::InPlace),
+            None => self.entry(node, Entry::repeating(dst, repeat)),
+        }
+    }
+
+    #[inline(always)]
+    fn set(&mut self, node: Node, values: impl Values) -> Option<()> {
+        match node.graph == self.level.id {
+            true => self.parts().0.set(node.id, values),
+            false => self.set_inside(node, values),
+        }
+    }
+
+    #[inline(never)]
+    fn set_inside(&mut self, node: Node, values: impl Values) -> Option<()> {
+        let (parts, ways) = self.parts();
+        let mut way = ways.get(&node.graph)?.iter();
+        way.try_fold(parts, Parts::inside)?.set(node.id, values)
+    }
+
+    #[inline(always)]
+    fn parts(&mut self) -> (Parts<'_>, &Ways) {
+        let parts = Parts {
+            level: &mut self.level,
+            map: &self.optimised.map,
+            running: &mut self.optimised.plan,
+            given: self.given.as_mut(),
+            places: match &mut self.backend {
+                Backend::Cuda(instance) => Some(instance.places()),
+                Backend::Cpu(_) => None,
+            },
+        };
+        (parts, &self.ways)
+    }
+}

@@ -1,0 +1,112 @@
+//! Updates that change only a fill's or a kernel's values.
+
+use std::ffi::c_void;
+
+use graphfuse::{CUDA_MEMSET_NODE_PARAMS, Device, Update};
+
+use super::kit::{Kit, in_place, one, run};
+use crate::{Outcome, raw};
+
+tests! {
+    Both: [
+        a_fill_takes_any_value_in_place,
+        values_reach_inner_graphs_and_allocated_memory,
+        values_outlast_a_rebuild,
+    ],
+    Gpu: [values_need_no_context_of_ours],
+}
+
+/// Some of these repeat one byte and some two, which must not show as a new element size.
+fn a_fill_takes_any_value_in_place(device: &Device) -> Outcome {
+    for optimise in [false, true] {
+        let (x, mut graph) = (device.alloc::<u32>(1 << 12)?, device.graph());
+        let node = graph.optimise(optimise).zero(&x)?;
+        let mut step = graph.build()?;
+        for value in [7, 0x0101_0101, 0x0102_0102, 0x0102_0304, 0, u32::MAX] {
+            in_place(step.fill(node, &x, value));
+            assert_eq!(run(&mut step, &x)?, [value; 1 << 12]);
+        }
+        let descriptor = CUDA_MEMSET_NODE_PARAMS {
+            dst: x.address(),
+            pitch: 0,
+            value: 9,
+            element_size: 4,
+            width: x.len(),
+            height: 1,
+        };
+        in_place(step.entry(node, descriptor));
+        assert_eq!(run(&mut step, &x)?, [9; 1 << 12]);
+        in_place(step.zero(node, &x));
+        assert_eq!(run(&mut step, &x)?, [0; 1 << 12]);
+    }
+    Ok(())
+}
+
+fn values_reach_inner_graphs_and_allocated_memory(device: &Device) -> Outcome {
+    for optimise in [false, true] {
+        let (kit, out) = (Kit::new(device)?, device.alloc::<u32>(1)?);
+        let (mut graph, mut child) = (device.graph(), device.graph());
+        let x = graph.optimise(optimise).alloc::<u32>(1)?;
+        let fill = child.fill(&x, 1)?;
+        let inner = child.kernel(&kit.bump, one(), (&x, 1, 1))?;
+        graph.child(child)?;
+        let outer = graph.kernel(&kit.bump, one(), (&x, 1, 1))?;
+        graph.copy(&out, &x)?;
+        let mut step = graph.build()?;
+        in_place(step.fill(fill, &x, 2));
+        in_place(step.kernel(inner, &kit.bump, one(), (&x, 1, 3)));
+        in_place(step.kernel(outer, &kit.bump, one(), (&x, 1, 4)));
+        assert_eq!(run(&mut step, &out)?, [(2 * 5 + 3) * 5 + 4]);
+    }
+    Ok(())
+}
+
+fn values_outlast_a_rebuild(device: &Device) -> Outcome {
+    for optimise in [false, true] {
+        let (kit, mut graph) = (Kit::new(device)?, device.graph());
+        let [x, y, z] = [0, 0, 0].map(|it| device.upload(&[it]).unwrap());
+        let fill = graph.optimise(optimise).fill(&x, 1)?;
+        let bump = graph.kernel(&kit.bump, one(), (&x, 1, 1))?;
+        let mix = graph.kernel(&kit.mix, one(), (&y, &z, 1, 0))?;
+        let mut step = graph.build()?;
+        for (value, priority) in [(2, -1), (3, 0)] {
+            in_place(step.fill(fill, &x, value));
+            in_place(step.kernel(bump, &kit.bump, one(), (&x, 1, value)));
+            let update = step.kernel(mix, &kit.mix, one().priority(priority), (&y, &x, 1, 0))?;
+            assert!(device.ordinal().is_none() || update != Update::InPlace);
+            y.upload(&[0])?;
+            assert_eq!(run(&mut step, &y)?, [value * 5 + value]);
+        }
+    }
+    Ok(())
+}
+
+fn values_need_no_context_of_ours(device: &Device) -> Outcome {
+    type Create = unsafe extern "system" fn(*mut *mut c_void, u32, i32) -> i32;
+    type Destroy = unsafe extern "system" fn(*mut c_void) -> i32;
+
+    let (kit, x, mut graph) = (Kit::new(device)?, device.alloc::<u32>(1)?, device.graph());
+    let fill = graph.optimise(false).fill(&x, 1)?;
+    let bump = graph.kernel(&kit.bump, one(), (&x, 1, 1))?;
+    let mut step = graph.build()?;
+    for (value, foreign) in [(2, false), (3, true)] {
+        let update = || {
+            let mut context = std::ptr::null_mut();
+            if foreign {
+                // SAFETY: this is the function's signature, and the pointer is valid.
+                let made = unsafe { raw::symbol::<Create>("cuCtxCreate_v2")(&mut context, 0, 0) };
+                assert_eq!(made, 0);
+            }
+            in_place(step.fill(fill, &x, value));
+            in_place(step.kernel(bump, &kit.bump, one(), (&x, 1, value)));
+            if foreign {
+                // SAFETY: as above. The context is ours.
+                let destroyed = unsafe { raw::symbol::<Destroy>("cuCtxDestroy_v2")(context) };
+                assert_eq!(destroyed, 0);
+            }
+        };
+        std::thread::scope(|scope| _ = scope.spawn(update));
+        assert_eq!(run(&mut step, &x)?, [value * 5 + value]);
+    }
+    Ok(())
+}
