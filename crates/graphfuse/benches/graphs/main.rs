@@ -137,15 +137,18 @@ fn each(
     Ok(micros(|| (0..calls).try_for_each(&mut call).and_then(|()| finish()))? / f64::from(calls))
 }
 
-/// Each contender's median. They take turns, after a round that does not count.
+/// Each contender's median. They take turns, after a round that does not count, and in a new order each
+/// time, since each inherits the heap that the last one left.
 fn race<const N: usize>(
     rounds: usize,
-    mut contenders: [&mut dyn FnMut() -> Outcome<f64>; N],
+    contenders: [&mut dyn FnMut() -> Outcome<f64>; N],
 ) -> Outcome<[f64; N]> {
     let mut times = [const { Vec::new() }; N];
+    let (mut order, mut random) = (Vec::from_iter(0..N), fastrand::Rng::with_seed(1));
     for _ in 0..=rounds {
-        for (contender, times) in contenders.iter_mut().zip(&mut times) {
-            times.push(contender()?);
+        random.shuffle(&mut order);
+        for &at in &order {
+            times[at].push(contenders[at]()?);
         }
     }
     Ok(times.map(|mut times| {
@@ -282,7 +285,7 @@ fn building(bench: &Bench, raw: &Raw) -> Outcome {
         };
         let ours = |optimise| micros(|| bench.built(shape, nodes, optimise));
         let [theirs, off, on] = race(
-            (20_000 / nodes).max(10) + 1,
+            (40_000 / nodes).max(20) + 1,
             [&mut || micros(theirs), &mut || ours(false), &mut || {
                 ours(true)
             }],

@@ -41,13 +41,8 @@ pub(crate) fn as_callback<R>(work: impl FnOnce() -> R) -> R {
 }
 
 #[inline]
-pub(super) fn in_callback() -> bool {
-    IN_CALLBACK.get()
-}
-
-#[inline]
 pub(crate) fn refuse_in_callback() -> Result<()> {
-    match in_callback() {
+    match IN_CALLBACK.get() {
         false => Ok(()),
         true => Err(Error::new(
             ErrorKind::Busy,
@@ -79,7 +74,7 @@ pub(crate) struct Entered {
 }
 
 impl Entered {
-    #[inline]
+    #[inline(always)]
     fn new(driver: &'static Driver, context: CUcontext) -> Result<Self> {
         refuse_in_callback()?;
         let mut current = CUcontext::NULL;
@@ -175,7 +170,7 @@ impl Context {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn enter(&self) -> Result<Entered> {
         Entered::new(self.driver, self.raw)
     }

@@ -50,7 +50,8 @@ impl Work {
             }),
             None => batch_of(device, Arc::default()),
         };
-        Ok(Self::new(kind, Payload::Ops, checker.into_memory()))
+        let memory = Memory::from_iter(checker.into_memory());
+        Ok(Self::new(kind, Payload::Ops, memory))
     }
 
     pub fn batch(device: &Device, entries: impl IntoIterator<Item: Into<Entry>>) -> Result<Self> {

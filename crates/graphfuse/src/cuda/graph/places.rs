@@ -1,7 +1,6 @@
 //! Giving one of an instance's nodes new values, at next to no cost beside the driver's call.
 //!
-//! The context is not entered: a kernel's function and a fill's parameters each name theirs. Should the
-//! driver refuse, the caller makes an ordinary update, which does enter it and explains a failure.
+//! Should the driver refuse, the caller makes an ordinary update, which explains a failure.
 #![allow(unsafe_code)]
 
 use std::mem::MaybeUninit;
@@ -13,7 +12,6 @@ use super::lower::{Nodes, Spot};
 use super::params;
 use super::transfers::Launches;
 use crate::Signature;
-use crate::cuda::context::in_callback;
 use crate::cuda::{Command, Context};
 use crate::graph::Addresses;
 use crate::kernel::{Call, MOST_PARAMS};
@@ -44,11 +42,11 @@ impl Places<'_> {
         call: &Call,
         args: &S::Args<'_>,
     ) -> Option<()> {
-        let (Spot::Node(node), false) = (&self.spots[id.index()], in_callback()) else {
+        let Spot::Node(node) = self.spots[id.index()] else {
             return None;
         };
         if !self.addresses.is_empty() {
-            return self.set_relocated::<S>(*node, call.clone(), args);
+            return self.set_relocated::<S>(node, call.clone(), args);
         }
         let mut pointers = [MaybeUninit::<*const u8>::uninit(); MOST_PARAMS];
         let mut slots = pointers.iter_mut();
@@ -56,7 +54,7 @@ impl Places<'_> {
             let slot = slots.next().expect("no signature is longer");
             slot.write(given.bytes().as_ptr());
         });
-        self.set_kernel(*node, &params::kernel(call, pointers.as_mut_ptr().cast()))
+        self.set_kernel(node, &params::kernel(call, pointers.as_mut_ptr().cast()))
     }
 
     /// Memory that the graph allocates has other addresses than its buffers.
@@ -73,10 +71,11 @@ impl Places<'_> {
 
     #[inline(always)]
     fn set_kernel(&self, node: CUgraphNode, params: &CUDA_KERNEL_NODE_PARAMS) -> Option<()> {
+        // The parameters name their context, but driver 580 crashes unless that is the current one.
+        let driver = self.context.enter().ok()?;
         // SAFETY: both callers pass a node of this instance, and a live pointer to each argument,
         // from which the driver copies it.
-        unsafe { (self.context.driver).cuGraphExecKernelNodeSetParams(self.exec, node, params) }
-            .ok()
+        unsafe { driver.cuGraphExecKernelNodeSetParams(self.exec, node, params) }.ok()
     }
 
     /// Gives the value of `op` to a node that is the driver's own fill of the same bytes.
@@ -94,15 +93,14 @@ impl Places<'_> {
             Source::Value {
                 value,
                 element_size,
-            } if fill.element_size == u32::from(element_size) && !in_callback() => value as u32,
+            } if fill.element_size == u32::from(element_size) => value as u32,
             _ => return None,
         };
         let (new, context) = (CUDA_MEMSET_NODE_PARAMS { value, ..*fill }, self.context);
+        let driver = context.enter().ok()?;
         // SAFETY: the node is this instance's, and the driver copies the parameters.
-        unsafe {
-            (context.driver).cuGraphExecMemsetNodeSetParams(self.exec, *node, &new, context.raw)
-        }
-        .ok()?;
+        unsafe { driver.cuGraphExecMemsetNodeSetParams(self.exec, *node, &new, context.raw) }
+            .ok()?;
         fill.value = value;
         Some(())
     }
