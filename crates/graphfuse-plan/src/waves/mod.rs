@@ -1,5 +1,6 @@
 //! Sorting a list of fills and copies into waves that may each run in any order.
 
+mod marks;
 mod tree;
 
 use crate::{Op, Region};
@@ -90,8 +91,9 @@ impl Waves {
 /// Indexes the sides whose spans meet another's, where one is written. Most batches have none.
 fn contested(ops: &[Op]) -> Option<Tree<'_>> {
     let (mut low, mut high, mut ascending) = (u64::MAX, 0, true);
-    let (mut low_read, mut high_read) = (u64::MAX, 0);
+    let (mut low_read, mut high_read, mut starts) = (u64::MAX, 0, 0);
     for op in ops {
+        starts |= op.dst().start();
         ascending &= high <= op.dst().start();
         (low, high) = (low.min(op.dst().start()), high.max(op.dst().end()));
         if let Some(src) = op.src() {
@@ -99,6 +101,9 @@ fn contested(ops: &[Op]) -> Option<Tree<'_>> {
         }
     }
     if ascending && (high <= low_read || high_read <= low) {
+        return None;
+    }
+    if marks::are_apart(ops, low..high, starts) {
         return None;
     }
     let mut sides = Vec::with_capacity(ops.len());

@@ -34,16 +34,51 @@ fn each_entry_lands_just_after_its_last_conflict() {
                 .unwrap()
             })
             .collect();
-        let mut expected: Vec<usize> = Vec::new();
-        for op in &ops {
-            let earlier = ops
-                .iter()
-                .zip(&expected)
-                .filter(|(other, _)| op.conflicts(other));
-            expected.push(earlier.map(|(_, level)| level + 1).max().unwrap_or(0));
-        }
+        assert_eq!(levels(&ops), by_every_pair(&ops), "seed {seed}");
+    }
+}
+
+fn by_every_pair(ops: &[Op]) -> Vec<usize> {
+    let mut levels: Vec<usize> = Vec::new();
+    for op in ops {
+        let earlier = ops
+            .iter()
+            .zip(&levels)
+            .filter(|(other, _)| op.conflicts(other));
+        levels.push(earlier.map(|(_, level)| level + 1).max().unwrap_or(0));
+    }
+    levels
+}
+
+#[test]
+fn one_stray_byte_among_shuffled_slots_is_found() {
+    let mut conflicts = 0;
+    for seed in 0..3000 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let size = rng.choice([1, 3, 8, 64, 100, 4096, 1 << 40]).unwrap();
+        let base = rng.choice([0, 1, 1 << 20, u64::MAX - 200 * size]).unwrap();
+        let mut slots = Vec::from_iter((1..rng.u64(5..150)).map(|slot| base + slot * size));
+        rng.shuffle(&mut slots);
+        let linear = |start| Region::linear(start, size).unwrap();
+        let mut ops = Vec::from_iter(slots.chunks_exact(2).map(|pair| match rng.bool() {
+            true => fill(pair[0], size, 1, 0),
+            false => Op::copy(linear(pair[0]), linear(pair[1])).unwrap(),
+        }));
+        let (at, stray) = (rng.usize(..ops.len()), slots[2 * rng.usize(..ops.len())]);
+        let dst = ops[at].dst();
+        ops[at] = match rng.u8(..4) {
+            0 => fill(dst.start(), size + 1, 1, 0),
+            1 => fill(dst.start() - 1, size + 1, 1, 0),
+            2 if !dst.overlaps(&linear(stray + size - 1)) => {
+                Op::copy(dst, linear(stray + size - 1)).unwrap()
+            }
+            _ => ops[at],
+        };
+        let expected = by_every_pair(&ops);
+        conflicts += usize::from(expected.contains(&1));
         assert_eq!(levels(&ops), expected, "seed {seed}");
     }
+    assert!((1000..2500).contains(&conflicts), "{conflicts}");
 }
 
 #[test]

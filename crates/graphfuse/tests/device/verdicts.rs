@@ -1,7 +1,7 @@
 //! The driver's recorded answers. The file was made on an H100 with driver 580.178.04.
 
 use graphfuse::internal::Unfused;
-use graphfuse::{CUDA_MEMSET_NODE_PARAMS, Device, Rule};
+use graphfuse::{Access, Buffer, CUDA_MEMSET_NODE_PARAMS, Device, Rule};
 use serde_json::Value;
 
 use crate::Outcome;
@@ -28,9 +28,23 @@ fn params(json: &Value, base: u64) -> CUDA_MEMSET_NODE_PARAMS {
     }
 }
 
+/// Memory that no other buffer follows directly. Some cases start at its end, which must be nobody's.
+fn secluded(device: &Device, len: usize) -> graphfuse::Result<Buffer<u8>> {
+    let mut host = vec![0u64; len];
+    let mut address = host.as_mut_ptr().expose_provenance() as u64;
+    device.synchronize()?;
+    // SAFETY: the pointer is valid. Either kind of memory is longer than `len`, and outlives the buffer.
+    unsafe {
+        if device.ordinal().is_some() {
+            crate::raw::cuda().cuMemAlloc(&mut address, 2 * len)?;
+        }
+        device.wrap(address, len, Access::ReadWrite, host)
+    }
+}
+
 fn every_recorded_case_gets_the_drivers_verdict_and_bytes(device: &Device) -> Outcome {
     let start: Vec<u8> = (0..65536).map(|i| (i % 251) as u8).collect();
-    let memory = device.upload(&start)?;
+    let memory = secluded(device, start.len())?;
     let spare = device.alloc::<u8>(1)?;
     let (mut cases, mut driver_faults, mut allowed_updates) = (0, 0, 0);
     for line in include_str!("memset-verdicts.jsonl").lines() {
