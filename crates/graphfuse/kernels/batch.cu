@@ -24,7 +24,7 @@ INLINE void run_serial(const Piece *pieces, const Wave &wave) {
 
 struct TableArgs {
     const Piece *pieces;
-    u64 unused;
+    u64 pattern;  // Only for packed pieces.
     Wave wave;
 };
 
@@ -46,6 +46,14 @@ struct InlineArgs {
 WAVE_KERNELS(lines, LINES, 16)
 WAVE_KERNELS(tiles, TILES, 10)
 WAVE_KERNELS(ragged, RAGGED, 10)
+
+// Aligned fills of one pattern, each a word: its first slot's number in 44 bits, and its slots above them.
+KERNEL __launch_bounds__(BLOCK, 16) graphfuse_packed(const TableArgs args) {
+    run_wave<LINES>(args.wave, blockIdx.x, [&](u32 i) {
+        u64 word = __ldg((const u64 *)args.pieces + i);
+        return Piece{word << 20 >> 16, args.pattern, (u32)(word >> 44) * 16, 1, 0, 0};
+    });
+}
 
 KERNEL __launch_bounds__(BLOCK) graphfuse_serial(const TableArgs args) { run_serial(args.pieces, args.wave); }
 

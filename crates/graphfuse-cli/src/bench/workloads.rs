@@ -131,6 +131,14 @@ pub fn shapes() -> Vec<Case> {
             }));
         }
     }
+    // Unlike values keep the table from being packed.
+    cases.push(case("fill-mix-values-1KiB", move || {
+        let mut plan = apart(&many(262_144, KIB), false, 0);
+        for (value, op) in (0..).zip(&mut plan.ops) {
+            *op = Op::fill(op.dst(), value, 4).expect("an aligned shape");
+        }
+        plan
+    }));
     for (name, links, bytes) in [
         ("chain-2x4KiB", 2, 4 * KIB),
         ("chain-64x4KiB", 64, 4 * KIB),

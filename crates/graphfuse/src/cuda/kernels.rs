@@ -12,7 +12,7 @@ use crate::{Result, lock};
 
 #[derive(Default)]
 pub(super) struct Kernels {
-    batch: Mutex<Option<[CUfunction; 8]>>,
+    batch: Mutex<Option<[CUfunction; 9]>>,
     wide: Mutex<Option<[CUfunction; 3]>>,
     table: Mutex<Option<[CUfunction; 2]>>,
     blocks: Mutex<Option<[CUfunction; 1]>>,
@@ -27,6 +27,8 @@ pub(super) enum BatchKernel {
     Few(Shapes),
     /// The same with a larger argument, from `kernels/wide.cu`.
     Wide(Shapes),
+    /// A wave of fills whose table is packed.
+    Packed,
     Serial,
     Steps,
 }
@@ -43,6 +45,7 @@ impl Context {
             c"graphfuse_few_ragged",
             c"graphfuse_serial",
             c"graphfuse_steps",
+            c"graphfuse_packed",
         ];
         let index = match kernel {
             BatchKernel::Many(shapes) => shapes as usize,
@@ -50,6 +53,7 @@ impl Context {
             BatchKernel::Wide(shapes) => return Ok(self.wide_kernels()?[shapes as usize]),
             BatchKernel::Serial => 6,
             BatchKernel::Steps => 7,
+            BatchKernel::Packed => 8,
         };
         Ok(self.load(&self.kernels.batch, PTX.as_bytes(), names)?[index])
     }

@@ -62,6 +62,19 @@ impl Piece {
     }
 }
 
+/// The one pattern of `pieces`, and a word for each, if they are fills that `graphfuse_packed` can run.
+pub(super) fn pack(pieces: &[Piece]) -> Option<(u64, Vec<u64>)> {
+    const ADDRESS_BITS: u32 = 44;
+    let pattern = pieces.first()?.src;
+    let fits = |piece: &Piece| {
+        (piece.src, piece.src_pitch, piece.shapes()) == (pattern, 0, Shapes::Lines)
+            && piece.dst < SLOT << ADDRESS_BITS
+            && u64::from(piece.row) < SLOT << (64 - ADDRESS_BITS)
+    };
+    let word = |piece: &Piece| (piece.dst / SLOT) | (u64::from(piece.row) / SLOT) << ADDRESS_BITS;
+    (pieces.iter().all(fits)).then(|| (pattern, pieces.iter().map(word).collect()))
+}
+
 /// The logarithm of a class's threads for each piece. They double up to a block, then quadruple.
 #[inline]
 pub(super) fn threads_shift(class: usize) -> u32 {

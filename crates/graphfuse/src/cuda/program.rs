@@ -21,6 +21,8 @@ use crate::{Error, Result};
 const INLINE_PIECES: usize = 120;
 /// The same for `kernels/wide.cu`.
 const WIDE_PIECES: usize = 1000;
+/// A table of this many pieces competes with the work for the cache, and is packed if it can be.
+const PACKED_FROM: usize = 1 << 14;
 /// One block runs waves of up to this many small ops sooner than a launch for each would.
 const THIN_WAVE: usize = 2;
 
@@ -111,6 +113,17 @@ impl Program {
         }
         if lowering == Lowering::OneKernel && stages.is_empty() {
             stages.push(Stage::Parallel(Wave::default()));
+        }
+        if let [Stage::Parallel(wave)] = &stages[..]
+            && table.len() >= PACKED_FROM
+            && let Some((pattern, words)) = pieces::pack(&table)
+        {
+            let block = Block::new(context, 0, cast_slice(&words))?;
+            let argument = [bytes_of(&[block.address, pattern]), bytes_of(&wave.runs)].concat();
+            return Ok(Self {
+                commands: vec![kernel(context, BatchKernel::Packed, wave.blocks, argument)?],
+                table: Some(block),
+            });
         }
         let is_inline = |wave: &Wave| wave.pieces.len() <= room;
         let needs_table = stages.iter().any(|stage| match stage {

@@ -14,6 +14,7 @@ tests! {
         large_random_batches_agree_with_the_model,
         every_pair_of_alignments_copies,
         evenly_spaced_entries_agree_with_the_model,
+        many_fills_of_one_value_agree_with_the_model,
         random_changes_agree_with_the_model,
         a_lone_entry_changes_in_every_way,
         changes_leave_launches_in_flight_alone,
@@ -74,6 +75,37 @@ fn every_pair_of_alignments_copies(device: &Device) -> Outcome {
             .run()?;
         work.for_each(|work| work.apply(&mut expected));
         assert_same(&arena.download()?, &expected, width);
+    }
+    Ok(())
+}
+
+/// A GPU packs their table, unless one entry is unlike the rest.
+fn many_fills_of_one_value_agree_with_the_model(device: &Device) -> Outcome {
+    let (mut rng, mut end, mut alike) = (Rng::with_seed(1), 64, Vec::new());
+    for index in 0..20_000 {
+        let bytes = 16 * rng.usize(1..if index % 5000 == 0 { 40_000 } else { 20 });
+        alike.push(Work::Fill(fill(end as u64, 0x0102_0304, 4, bytes / 4)));
+        end += bytes + 16 * rng.usize(..3);
+    }
+    rng.shuffle(&mut alike);
+    let (start, arena) = (noise(&mut rng, end), device.alloc::<u8>(end)?);
+    let at = |work: &Work| work.at(arena.address());
+    let mut batch = device.batch(alike.iter().map(at))?;
+    let others = [
+        Work::Fill(fill(0, 0x0102_0304, 4, 4)),
+        Work::Fill(fill(0, 0x0102_0305, 4, 4)),
+        Work::Fill(fill(4, 0x0102_0304, 4, 4)),
+        Work::Copy(copy(0, 32, 16)),
+        alike[0],
+    ];
+    for (case, other) in others.into_iter().enumerate() {
+        alike[0] = other;
+        batch.set(0, at(&other))?;
+        let mut expected = start.clone();
+        alike.iter().for_each(|work| work.apply(&mut expected));
+        arena.upload(&start)?;
+        batch.replay()?;
+        assert_same(&arena.download()?, &expected, case);
     }
     Ok(())
 }
