@@ -42,7 +42,7 @@ def main() -> None:
         print(f"| {kind}: {length} × {size:,} B | {times} |", flush=True)
 
     print("\n| nodes | instantiating as given, ms | optimising | instantiating then |\n" + "|---" * 4 + "|")
-    for nodes in (1000, 10_000, 30_000):
+    for nodes in (1000, 10_000, 30_000, 100_000):
         graph, _memory = runs("copies", 9, 4096, nodes // 10)
         stamps = [time.perf_counter()]
         for action in (instantiate, lambda graph: graphfuse.optimize(graph.raw_cuda_graph()), instantiate):
