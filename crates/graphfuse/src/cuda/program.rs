@@ -14,15 +14,13 @@ use super::kernels::BatchKernel;
 use super::lane::Queue;
 use super::memory::Block;
 use super::pieces::{self, BLOCK_SHIFT, CLASSES, Piece};
-use super::wave::{Run, Wave};
+use super::wave::{LARGE_TABLE, Run, Wave};
 use crate::{Error, Result};
 
 /// The pieces that a launch's argument holds.
 const INLINE_PIECES: usize = 120;
 /// The same for `kernels/wide.cu`.
 const WIDE_PIECES: usize = 1000;
-/// A table of this many pieces competes with the work for the cache, and is packed if it can be.
-const PACKED_FROM: usize = 1 << 14;
 /// One block runs waves of up to this many small ops sooner than a launch for each would.
 const THIN_WAVE: usize = 2;
 
@@ -115,7 +113,7 @@ impl Program {
             stages.push(Stage::Parallel(Wave::default()));
         }
         if let [Stage::Parallel(wave)] = &stages[..]
-            && table.len() >= PACKED_FROM
+            && table.len() >= LARGE_TABLE
             && let Some((pattern, words)) = pieces::pack(&table)
         {
             let block = Block::new(context, 0, cast_slice(&words))?;

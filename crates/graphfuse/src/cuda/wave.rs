@@ -12,6 +12,9 @@ const SHORTEST_SERIES: usize = 8;
 /// Longer rows cost so little table that they are better off on their own.
 const LONGEST_SERIES_ROW: u64 = 64 << 10;
 
+/// A table of this many pieces competes with the work for the cache.
+pub(super) const LARGE_TABLE: usize = 1 << 14;
+
 /// No cache holds this many bytes.
 const STREAMING_FROM: u64 = 192 << 20;
 
@@ -45,11 +48,29 @@ impl Wave {
     ///
     /// `None` if the grid or the table would pass 2³¹.
     pub fn append(table: &mut Vec<Piece>, ops: &[Op], indices: &[u32]) -> Option<Self> {
+        let wave = Self::lay_out(table, ops, indices, SHORTEST_SERIES)?;
+        // A few chance series would cost a large wave of single rows its faster kernel.
+        let in_vain = wave.shapes == Shapes::Tiles
+            && wave.pieces.len() >= LARGE_TABLE.max(indices.len() / 2)
+            && (indices.iter()).all(|&index| ops[index as usize].dst().rows() == 1);
+        if !in_vain {
+            return Some(wave);
+        }
+        table.truncate(wave.pieces.start);
+        Self::lay_out(table, ops, indices, usize::MAX)
+    }
+
+    fn lay_out(
+        table: &mut Vec<Piece>,
+        ops: &[Op],
+        indices: &[u32],
+        shortest_series: usize,
+    ) -> Option<Self> {
         let (first, mut wave) = (table.len(), Self::default());
         let (mut classes, mut counts) = (Vec::with_capacity(indices.len()), [0u64; CLASSES]);
         let mut bytes = 0;
         table.reserve(indices.len());
-        joined(ops, indices, |op| {
+        joined(ops, indices, shortest_series, |op| {
             cut(op, |class, piece| {
                 counts[class] += 1;
                 bytes += piece.bytes();
@@ -131,7 +152,7 @@ impl Wave {
 /// Gives the ops, with each evenly spaced series of like rows as one 2D op. Such a series, as of
 /// one slot in each of many records, then needs next to no table.
 #[inline]
-fn joined(ops: &[Op], mut indices: &[u32], mut emit: impl FnMut(&Op)) {
+fn joined(ops: &[Op], mut indices: &[u32], shortest: usize, mut emit: impl FnMut(&Op)) {
     while let [first, rest @ ..] = indices {
         let first = &ops[*first as usize];
         let steps = rest
@@ -145,7 +166,7 @@ fn joined(ops: &[Op], mut indices: &[u32], mut emit: impl FnMut(&Op)) {
             1
         };
         match steps
-            .filter(|_| count >= SHORTEST_SERIES)
+            .filter(|_| count >= shortest)
             .and_then(|steps| series(first, count as u64, steps))
         {
             Some(series) => {
@@ -189,6 +210,7 @@ fn series(first: &Op, count: u64, [dst_step, src_step]: [u64; 2]) -> Option<Op> 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::cuda::pieces::pack;
 
     /// Each row's address, length, and source or pattern.
     fn rows(op: &Op) -> impl Iterator<Item = [u64; 3]> + use<> {
@@ -223,10 +245,28 @@ mod tests {
             }
         }
         let mut after = Vec::new();
-        joined(&ops, &Vec::from_iter(0..ops.len() as u32), |op| {
-            after.push(*op)
-        });
+        joined(
+            &ops,
+            &Vec::from_iter(0..ops.len() as u32),
+            SHORTEST_SERIES,
+            |op| after.push(*op),
+        );
         assert!(after.iter().flat_map(rows).eq(ops.iter().flat_map(rows)));
         assert!(after.len() < ops.len() / 2);
+    }
+
+    #[test]
+    fn a_large_wave_joins_its_series_only_if_that_halves_its_table() {
+        for (series, shapes) in [(100, Shapes::Lines), (30_000, Shapes::Tiles)] {
+            // The first entries are evenly spaced, and the rest are not.
+            let start = |at: u64| 256 * at + if at < series { 0 } else { at % 2 * 64 };
+            let fill = |at| Op::fill(Region::linear(start(at), 128)?, 0, 4);
+            let ops = Vec::from_iter((0..50_000).filter_map(fill));
+            let (mut table, indices) = (Vec::new(), Vec::from_iter(0..50_000));
+            let wave = Wave::append(&mut table, &ops, &indices).unwrap();
+            assert!(wave.shapes == shapes && wave.pieces == (0..table.len()));
+            assert_eq!(table.iter().map(Piece::bytes).sum::<u64>(), 50_000 * 128);
+            assert_eq!(pack(&table).is_some(), shapes == Shapes::Lines);
+        }
     }
 }
