@@ -131,17 +131,23 @@ impl Entry {
     }
 }
 
+/// A descriptor as the rules take it.
+#[inline]
+pub(crate) fn unchecked_fill(fill: CUDA_MEMSET_NODE_PARAMS) -> rules::Fill {
+    rules::Fill {
+        dst: fill.dst,
+        pitch: fill.pitch as u64,
+        value: fill.value.into(),
+        element_size: fill.element_size.into(),
+        width: fill.width as u64,
+        height: fill.height as u64,
+    }
+}
+
 impl From<CUDA_MEMSET_NODE_PARAMS> for Entry {
     #[inline]
     fn from(fill: CUDA_MEMSET_NODE_PARAMS) -> Self {
-        Self(Form::RawFill(rules::Fill {
-            dst: fill.dst,
-            pitch: fill.pitch as u64,
-            value: fill.value.into(),
-            element_size: fill.element_size.into(),
-            width: fill.width as u64,
-            height: fill.height as u64,
-        }))
+        Self(Form::RawFill(unchecked_fill(fill)))
     }
 }
 

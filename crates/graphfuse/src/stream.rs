@@ -8,11 +8,11 @@ use std::sync::Arc;
 use graphfuse_sys::CUstream;
 
 use crate::capture::Branch;
-use crate::cuda::Lane;
+use crate::cuda::{Lane, waited_in_capture};
 use crate::device::State;
 use crate::graph::Work;
 use crate::memory::Held;
-use crate::{Device, Error, ErrorKind, Result, cpu};
+use crate::{Device, Error, Result, cpu};
 
 /// A queue of work on one device. Work on one stream runs in order; streams run side by side.
 ///
@@ -82,12 +82,7 @@ impl Stream {
     /// Waits for everything on the stream, whoever put it there.
     pub fn synchronize(&self) -> Result<()> {
         if let Some(branch) = &self.branch {
-            let error = Error::new(
-                ErrorKind::Busy,
-                "a stream cannot be waited for while it is being captured, because its work does not run",
-                "wait after the graph has been launched",
-            );
-            return Err(branch.refuse("Stream::synchronize", error));
+            return Err(branch.refuse("Stream::synchronize", waited_in_capture()));
         }
         self.lane().map_or(Ok(()), |lane| lane.synchronize())?;
         self.state.take_panic()

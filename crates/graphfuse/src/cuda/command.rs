@@ -8,6 +8,7 @@ use graphfuse_plan::{Op, Region, Source};
 use graphfuse_sys::*;
 
 use super::context::Context;
+use super::exec::pointer;
 use super::lane::Queue;
 use crate::Result;
 
@@ -144,14 +145,7 @@ impl Command {
         after: &[CUgraphNode],
     ) -> Result<CUgraphNode> {
         let (driver, mut node, mut slot) = (context.driver, CUgraphNode::NULL, null_mut());
-        let (count, after) = (
-            after.len(),
-            if after.is_empty() {
-                std::ptr::null()
-            } else {
-                after.as_ptr()
-            },
-        );
+        let (count, after) = (after.len(), pointer(after));
         // SAFETY: passed on to the caller. The driver copies the parameters.
         unsafe {
             match self {
@@ -230,6 +224,11 @@ impl Command {
             }
             _ => false,
         }
+    }
+
+    /// Whether each of `new` [can replace](Self::can_replace) its counterpart in `old`, which has as many.
+    pub fn can_replace_all(new: &[Self], old: &[Self]) -> bool {
+        new.len() == old.len() && new.iter().zip(old).all(|(new, old)| new.can_replace(old))
     }
 
     fn kernel_params(&self, slot: &mut *mut c_void) -> CUDA_KERNEL_NODE_PARAMS {

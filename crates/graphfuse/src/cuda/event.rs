@@ -13,6 +13,18 @@ pub(crate) struct RawEvent {
     pub raw: CUevent,
 }
 
+/// Whether the work before the event's last record has finished. Fails if that work failed.
+///
+/// # Safety
+/// The event must be live.
+pub(super) unsafe fn is_reached(driver: &Driver, event: CUevent) -> Result<bool> {
+    // SAFETY: passed on to the caller.
+    match unsafe { driver.cuEventQuery(event) } {
+        Err(error) if error.code() == Some(CUDA_ERROR_NOT_READY) => Ok(false),
+        other => Ok(other.map(|()| true)?),
+    }
+}
+
 impl RawEvent {
     pub fn new(context: &'static Context) -> Result<Self> {
         let mut raw = CUevent::NULL;
@@ -28,10 +40,7 @@ impl RawEvent {
 
     pub fn is_reached(&self) -> Result<bool> {
         // SAFETY: the event is live.
-        match unsafe { self.context.enter_relaxed()?.cuEventQuery(self.raw) } {
-            Err(error) if error.code() == Some(CUDA_ERROR_NOT_READY) => Ok(false),
-            other => Ok(other.map(|()| true)?),
-        }
+        unsafe { is_reached(&*self.context.enter_relaxed()?, self.raw) }
     }
 
     /// `None` if either has never been recorded.

@@ -31,6 +31,32 @@ impl Context {
     }
 }
 
+/// A list as the driver takes it: null if it is empty.
+#[inline]
+pub(crate) fn pointer<T>(list: &[T]) -> *const T {
+    if list.is_empty() {
+        std::ptr::null()
+    } else {
+        list.as_ptr()
+    }
+}
+
+/// A graph's own nodes, without those of its children.
+///
+/// # Safety
+/// The graph must be live, and not in use on another thread.
+pub(crate) unsafe fn nodes_of(driver: &Driver, graph: CUgraph) -> Result<Vec<CUgraphNode>> {
+    let mut count = 0;
+    // SAFETY: passed on to the caller. With no list, the call only counts.
+    unsafe { driver.cuGraphGetNodes(graph, std::ptr::null_mut(), &mut count) }?;
+    let mut nodes = vec![CUgraphNode::NULL; count];
+    if count > 0 {
+        // SAFETY: the list has the room that we state.
+        unsafe { driver.cuGraphGetNodes(graph, nodes.as_mut_ptr(), &mut count) }?;
+    }
+    Ok(nodes)
+}
+
 impl RawGraph {
     pub fn new(context: &'static Context) -> Result<Self> {
         let mut raw = CUgraph::NULL;

@@ -12,6 +12,7 @@ use std::sync::{Arc, Mutex};
 use graphfuse_sys::*;
 
 use super::context::{Context, refuse_in_callback};
+use super::event::is_reached;
 use super::reclaim::keep_alive;
 use crate::{Error, ErrorKind, Result, lock};
 
@@ -52,10 +53,7 @@ impl Fence {
     /// Fails if the work failed, in which case what it used must leak.
     pub fn is_reached(&self) -> Result<bool> {
         // SAFETY: the event is live.
-        match unsafe { self.0.cuEventQuery(self.1) } {
-            Err(error) if error.code() == Some(CUDA_ERROR_NOT_READY) => Ok(false),
-            other => Ok(other.map(|()| true)?),
-        }
+        unsafe { is_reached(self.0, self.1) }
     }
 }
 
@@ -64,6 +62,14 @@ impl Drop for Fence {
         // SAFETY: the event is ours, and the driver lets a pending one be destroyed.
         _ = unsafe { self.0.cuEventDestroy(self.1) };
     }
+}
+
+pub(crate) fn waited_in_capture() -> Error {
+    Error::new(
+        ErrorKind::Busy,
+        "a stream cannot be waited for while it is being captured, because its work does not run",
+        "wait after the graph has been launched",
+    )
 }
 
 fn unfenced() -> Error {
@@ -177,11 +183,7 @@ impl Lane {
     pub fn synchronize(&self) -> Result<()> {
         let driver = self.context.enter_relaxed()?;
         if self.is_capturing()? {
-            return Err(Error::new(
-                ErrorKind::Busy,
-                "a stream cannot be waited for while it is being captured, because its work does not run",
-                "wait after the graph has been launched",
-            ));
+            return Err(waited_in_capture());
         }
         // A capture often follows a wait, and then it would be too late.
         if self.exposed.load(Ordering::Acquire) {

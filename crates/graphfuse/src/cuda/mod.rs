@@ -20,11 +20,11 @@ mod wave;
 pub(crate) use command::{Command, copy_params};
 pub(crate) use context::{Context, as_callback, count, refuse_in_callback};
 pub(crate) use event::RawEvent;
-pub(crate) use exec::{Exec, RawGraph};
+pub(crate) use exec::{Exec, RawGraph, nodes_of, pointer};
 pub(crate) use graph::{
     Capturing, Edit, Imported, Instance, Places, Semaphore, Style, launched_in_capture,
 };
-pub(crate) use lane::{Lane, Queue};
+pub(crate) use lane::{Lane, Queue, waited_in_capture};
 pub(crate) use memory::Block;
 pub(crate) use module::{LoadedFunction, LoadedModule};
 pub(crate) use program::{Lowering, Program};

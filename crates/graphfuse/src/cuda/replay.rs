@@ -40,11 +40,7 @@ impl Chain {
     }
 
     fn takes(&self, commands: &[Command]) -> bool {
-        commands.len() == self.commands.len()
-            && commands
-                .iter()
-                .zip(&self.commands)
-                .all(|(new, old)| new.can_replace(old))
+        Command::can_replace_all(commands, &self.commands)
     }
 
     /// After an error it runs a mixture of old and new, and must not be launched.

@@ -7,7 +7,7 @@ use graphfuse_plan::{Op, Plan, order};
 use graphfuse_sys::CUgraphNode;
 
 use crate::check::Checker;
-use crate::cuda::{Command, Exec, Lowering, Program, RawGraph};
+use crate::cuda::{Command, Exec, Lowering, Program, RawGraph, pointer};
 use crate::memory::Held;
 use crate::{Batch, Device, Error, Result, Stream, cpu};
 
@@ -143,7 +143,7 @@ impl Builder {
         let commands = match kind {
             Kind::Empty => {
                 let mut node = CUgraphNode::NULL;
-                let first = after.first().map_or(std::ptr::null(), |_| after.as_ptr());
+                let first = pointer(&after);
                 // SAFETY: the nodes are this graph's.
                 unsafe {
                     context

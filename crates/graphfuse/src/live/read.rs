@@ -10,12 +10,13 @@ use graphfuse_plan::graph::{
     Attributes, Condition, Conditional, Edge, EdgeData, Kernel, Kind, MAX_DEPTH, NodePath, Place,
 };
 use graphfuse_plan::input::Input;
-use graphfuse_plan::rules::{self, Violation};
+use graphfuse_plan::rules::Violation;
 use graphfuse_plan::{NodeId, Plan, Region, lift};
 use graphfuse_sys::*;
 
 use super::places::Places;
-use crate::cuda::refuse_in_callback;
+use crate::cuda::{nodes_of, refuse_in_callback};
+use crate::entry::unchecked_fill;
 use crate::{Error, Result};
 
 /// A graph as a plan, and the way back.
@@ -161,16 +162,11 @@ impl Reader {
             ));
         }
         let driver = self.driver;
-        // SAFETY: passed on to the caller. With no list, the call only counts.
-        let mut count = ask(|count| unsafe { driver.cuGraphGetNodes(graph, null_mut(), count) })?;
-        let mut nodes = vec![CUgraphNode::NULL; count];
-        if count > 0 {
-            // SAFETY: the list has the room that we state.
-            unsafe { driver.cuGraphGetNodes(graph, nodes.as_mut_ptr(), &mut count) }?;
-        }
+        // SAFETY: passed on to the caller.
+        let nodes = unsafe { nodes_of(driver, graph) }?;
 
         let (mut plan, mut bodies) = (Plan::default(), BTreeMap::new());
-        let mut ids = HashMap::with_capacity(count);
+        let mut ids = HashMap::with_capacity(nodes.len());
         for (id, &node) in (0..).map(NodeId).zip(&nodes) {
             // SAFETY: the node is the graph's, and so are its bodies.
             let (mut kind, graphs) = unsafe { self.node(id, node) }
@@ -346,14 +342,7 @@ unsafe fn transfer(
     if kind == CU_GRAPH_NODE_TYPE_MEMSET {
         // SAFETY: passed on to the caller.
         let params = ask(|it| unsafe { driver.cuGraphMemsetNodeGetParams(node, it) })?;
-        let fill = rules::Fill {
-            dst: params.dst,
-            pitch: params.pitch as u64,
-            value: params.value.into(),
-            element_size: params.element_size.into(),
-            width: params.width as u64,
-            height: params.height as u64,
-        };
+        let fill = unchecked_fill(params);
         let place = |dst: Region| places.of(dst.start()..dst.end());
         return Ok((lift::fill(fill, "dst", place, broken), false));
     }

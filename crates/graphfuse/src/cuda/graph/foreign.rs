@@ -2,14 +2,13 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
-use std::ptr::null_mut;
 use std::sync::{Arc, Mutex};
 
 use graphfuse_plan::graph::Kind;
 use graphfuse_plan::{Plan, Source};
 use graphfuse_sys::*;
 
-use crate::cuda::{Context, RawGraph, Retiring};
+use crate::cuda::{Context, RawGraph, Retiring, nodes_of};
 use crate::graph::{Payload, Work};
 use crate::memory::{Allocation, Held};
 use crate::{CapturedGraph, Device, Error, Result, live, lock};
@@ -114,15 +113,9 @@ fn context_for(device: &Device, raw: *mut c_void, what: &str) -> Result<&'static
 /// # Safety
 /// The graph must be live, and not in use on another thread.
 unsafe fn refuse_unclonable(driver: &Driver, graph: CUgraph) -> Result<()> {
-    let mut count = 0;
-    // SAFETY: passed on to the caller. The list has the room that we state.
+    // SAFETY: passed on to the caller.
     unsafe {
-        driver.cuGraphGetNodes(graph, null_mut(), &mut count)?;
-        let mut nodes = vec![CUgraphNode::NULL; count];
-        if count > 0 {
-            driver.cuGraphGetNodes(graph, nodes.as_mut_ptr(), &mut count)?;
-        }
-        for (index, node) in nodes.into_iter().enumerate() {
+        for (index, node) in nodes_of(driver, graph)?.into_iter().enumerate() {
             let mut kind = CUgraphNodeType::default();
             driver.cuGraphNodeGetType(node, &mut kind)?;
             let what = match kind {

@@ -14,7 +14,7 @@ use super::lower::{Lowered, Spot, Style, lower};
 use super::params;
 use super::places::Places;
 use super::transfers::Launches;
-use crate::cuda::{Context, Exec, Lane, Lowering, Queue, keep_alive};
+use crate::cuda::{Command, Context, Exec, Lane, Lowering, Queue, keep_alive};
 use crate::graph::{Item, Payload, View};
 use crate::{Error, ErrorKind, Result};
 
@@ -357,13 +357,8 @@ impl Instance {
         else {
             return Err(cannot("update a 3D copy, or a node that did nothing,"));
         };
-        let (commands, old) = (new.commands(), launches.commands());
-        if commands.len() != old.len()
-            || !commands
-                .iter()
-                .zip(old)
-                .all(|(new, old)| new.can_replace(old))
-        {
+        let commands = new.commands();
+        if !Command::can_replace_all(commands, launches.commands()) {
             return Err(cannot(
                 "change a 2D shape, a node's kind or the number of launches",
             ));

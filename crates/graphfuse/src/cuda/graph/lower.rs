@@ -4,7 +4,6 @@
 //! can be updated one by one, and may be conditionals, which the driver refuses in a child.
 #![allow(unsafe_code)]
 
-use std::ptr::null;
 use std::sync::{Arc, LazyLock};
 
 use graphfuse_plan::graph::{Condition, Edge, Kind, Node};
@@ -13,7 +12,7 @@ use graphfuse_sys::*;
 
 use super::params;
 use super::transfers::{Launches, solid_params};
-use crate::cuda::{Command, Context, LoadedFunction, Lowering, RawGraph};
+use crate::cuda::{Command, Context, LoadedFunction, Lowering, RawGraph, pointer};
 use crate::graph::{Addresses, Item, Payload, View};
 use crate::kernel::Call;
 use crate::{Module, Result};
@@ -134,14 +133,6 @@ pub(super) fn lower(
     };
     lowerer.lowered.spots = lowerer.level(view, After::new(graph.raw, &[]))?.0;
     Ok((graph, lowerer.lowered))
-}
-
-fn pointer<T>(list: &[T]) -> *const T {
-    if list.is_empty() {
-        null()
-    } else {
-        list.as_ptr()
-    }
 }
 
 /// The context is entered throughout, and every `After` names nodes of its own graph, which is ours.
