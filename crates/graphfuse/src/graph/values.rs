@@ -152,8 +152,13 @@ impl Executable {
         let op = check::shape(&entry).ok().flatten();
         match op.and_then(|op| self.set(node, FillValue(op, window))) {
             Some(()) => Ok(Update::InPlace),
-            None => self.replace(node, Work::entry(&self.device, entry)),
+            None => self.replace_entry(node, entry),
         }
+    }
+
+    #[inline(never)]
+    fn replace_entry(&mut self, node: Node, entry: Entry) -> Result<Update> {
+        self.replace(node, Work::entry(&self.device, entry))
     }
 
     /// Replaces `node` as [`Graph::zero`](crate::Graph::zero) would have added it.
@@ -186,7 +191,7 @@ impl Executable {
         };
         match op().and_then(|op| self.set(node, FillValue(op, Some(window)))) {
             Some(()) => Ok(Update::InPlace),
-            None => self.entry(node, Entry::repeating(dst, repeat)),
+            None => self.replace_entry(node, Entry::repeating(dst, repeat)),
         }
     }
 
