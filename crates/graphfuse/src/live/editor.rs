@@ -12,7 +12,7 @@ use super::places;
 use super::read::{self, Link, ask};
 use super::rewrite::Editor;
 use crate::Result;
-use crate::cuda::{Command, Context, Program};
+use crate::cuda::{Command, Context, Program, nodes_of};
 
 /// Chooses the launches for a batch.
 pub(super) type Lower = fn(&'static Context, &[Op]) -> Result<Program>;
@@ -109,7 +109,7 @@ impl Editor for DriverEditor {
 
     fn links(&mut self, graph: CUgraph) -> Result<Vec<Link>> {
         // SAFETY: `new` was promised a live graph.
-        unsafe { read::links(self.driver, graph) }
+        unsafe { read::links(self.driver, &nodes_of(self.driver, graph)?) }
     }
 
     fn connect(&mut self, graph: CUgraph, (from, to, data): Link) -> Result<()> {

@@ -110,27 +110,30 @@ impl Reading {
     }
 }
 
+/// The edges into `nodes`. It asks node by node, since `cuGraphGetEdges` takes quadratic time.
+///
 /// # Safety
-/// As for [`read`].
-pub(super) unsafe fn links(driver: &Driver, graph: CUgraph) -> Result<Vec<Link>> {
-    let mut count = 0;
-    // SAFETY: passed on to the caller. With no lists, the call only counts.
-    unsafe { driver.cuGraphGetEdges(graph, null_mut(), null_mut(), null_mut(), &mut count) }?;
-    let [mut from, mut to] = [(); 2].map(|()| vec![CUgraphNode::NULL; count]);
-    let mut data = vec![CUgraphEdgeData::default(); count];
-    if count > 0 {
+/// The nodes must be live, and their graph not in use on another thread.
+pub(super) unsafe fn links(driver: &Driver, nodes: &[CUgraphNode]) -> Result<Vec<Link>> {
+    let mut links = Vec::with_capacity(nodes.len());
+    let (mut from, mut data) = (Vec::new(), Vec::new());
+    for &to in nodes {
+        // SAFETY: passed on to the caller. With no lists, the call only counts.
+        let mut count = ask(|count| unsafe {
+            driver.cuGraphNodeGetDependencies(to, null_mut(), null_mut(), count)
+        })?;
+        if count == 0 {
+            continue;
+        }
+        from.resize(count, CUgraphNode::NULL);
+        data.resize(count, CUgraphEdgeData::default());
         // SAFETY: each list has the room that we state.
         unsafe {
-            driver.cuGraphGetEdges(
-                graph,
-                from.as_mut_ptr(),
-                to.as_mut_ptr(),
-                data.as_mut_ptr(),
-                &mut count,
-            )
+            driver.cuGraphNodeGetDependencies(to, from.as_mut_ptr(), data.as_mut_ptr(), &mut count)
         }?;
+        links.extend((0..count).map(|at| (from[at], to, data[at])));
     }
-    Ok((0..count).map(|at| (from[at], to[at], data[at])).collect())
+    Ok(links)
 }
 
 /// What a call writes through its last argument.
@@ -182,7 +185,7 @@ impl Reader {
             ids.insert(node, plan.add(kind));
         }
         // SAFETY: passed on to the caller.
-        for (from, to, data) in unsafe { links(driver, graph) }? {
+        for (from, to, data) in unsafe { links(driver, &nodes) }? {
             let data = EdgeData {
                 from_port: data.from_port,
                 to_port: data.to_port,

@@ -12,7 +12,7 @@ use super::lower::{Nodes, Spot};
 use super::params;
 use super::transfers::Launches;
 use crate::Signature;
-use crate::cuda::{Command, Context};
+use crate::cuda::{Command, Context, refuse_in_callback};
 use crate::graph::Addresses;
 use crate::kernel::{Call, MOST_PARAMS};
 
@@ -71,11 +71,13 @@ impl Places<'_> {
 
     #[inline(always)]
     fn set_kernel(&self, node: CUgraphNode, params: &CUDA_KERNEL_NODE_PARAMS) -> Option<()> {
-        // The parameters name their context, but driver 580 crashes unless that is the current one.
+        // Driver 580 crashes here on a thread without a context.
         let driver = self.context.enter().ok()?;
+        // The call's first form is some 25 ns quicker, which pays for our checks.
+        let params = std::ptr::from_ref(params).cast();
         // SAFETY: both callers pass a node of this instance, and a live pointer to each argument,
-        // from which the driver copies it.
-        unsafe { driver.cuGraphExecKernelNodeSetParams(self.exec, node, params) }.ok()
+        // from which the driver copies it. The first form's struct is a prefix of this one.
+        unsafe { driver.cuGraphExecKernelNodeSetParams_v1(self.exec, node, params) }.ok()
     }
 
     /// Gives the value of `op` to a node that is the driver's own fill of the same bytes.
@@ -97,7 +99,9 @@ impl Places<'_> {
             _ => return None,
         };
         let (new, context) = (CUDA_MEMSET_NODE_PARAMS { value, ..*fill }, self.context);
-        let driver = context.enter().ok()?;
+        // The call names its context, so none is entered.
+        refuse_in_callback().ok()?;
+        let driver = context.driver;
         // SAFETY: the node is this instance's, and the driver copies the parameters.
         unsafe { driver.cuGraphExecMemsetNodeSetParams(self.exec, *node, &new, context.raw) }
             .ok()?;
