@@ -1,6 +1,7 @@
 // Running a table of pieces that the host prepared.
 
 #include "wave.cuh"
+#include "packed.cuh"
 
 #define INLINE_PIECES 120  // What fits in the 4 KiB that every GPU allows for arguments.
 
@@ -24,7 +25,7 @@ INLINE void run_serial(const Piece *pieces, const Wave &wave) {
 
 struct TableArgs {
     const Piece *pieces;
-    u64 pattern;  // Only for packed pieces.
+    u64 unused;
     Wave wave;
 };
 
@@ -47,13 +48,30 @@ WAVE_KERNELS(lines, LINES, 16)
 WAVE_KERNELS(tiles, TILES, 10)
 WAVE_KERNELS(ragged, RAGGED, 10)
 
-// Aligned fills of one pattern, each a word: its first slot's number in 44 bits, and its slots above them.
-KERNEL __launch_bounds__(BLOCK, 16) graphfuse_packed(const TableArgs args) {
-    run_wave<LINES>(args.wave, blockIdx.x, [&](u32 i) {
-        u64 word = __ldg((const u64 *)args.pieces + i);
-        return Piece{word << 20 >> 16, args.pattern, (u32)(word >> 44) * 16, 1, 0, 0};
-    });
+struct PairArgs {
+    Piece entries[2];
+    u32 ends[2];
+    u64 unused;
+};
+
+// One or two small entries, each whole. src/cuda/pair.rs says when.
+KERNEL __launch_bounds__(256) graphfuse_pair(const PairArgs args) {
+    bool second = blockIdx.x >= args.ends[0];
+    const Piece p = second ? Piece(args.entries[1]) : Piece(args.entries[0]);
+    u32 first = (blockIdx.x - (second ? args.ends[0] : 0)) * 4 * 256 + threadIdx.x;
+    if (p.rows == 1) move_bytes<true>(p, first, 256);
+    else move_bytes<false>(p, first, 256);
 }
+
+#define PACKED_KERNEL(words, Record)                                                      \
+    KERNEL __launch_bounds__(BLOCK, 16) graphfuse_packed_##words(const PackedArgs args) { \
+        auto fetch = [&](u32 i) { return unpack(args, __ldg((const Record *)args.records + i)); }; \
+        run_wave<LINES>(args.wave, blockIdx.x, fetch);                                    \
+    }
+
+PACKED_KERNEL(1, u32)
+PACKED_KERNEL(2, u64)
+PACKED_KERNEL(4, ulonglong2)
 
 KERNEL __launch_bounds__(BLOCK) graphfuse_serial(const TableArgs args) { run_serial(args.pieces, args.wave); }
 

@@ -165,6 +165,22 @@ INLINE void move_ragged(const Piece &p, u32 first, u32 stride) {
     }
 }
 
+// Bytes `first`, `first + stride` and so on, four of them. It is short, and waits for memory only once.
+template <bool ONE_ROW> INLINE void move_bytes(const Piece &p, u32 first, u32 stride) {
+    const Walk<ONE_ROW> start(p.row, first, stride);
+    Walk<ONE_ROW> walk = start;
+    u32 data[4];
+#pragma unroll
+    for (u32 k = 0; k < 4; k++, walk.next())
+        if (p.src_pitch && walk.within(p.rows)) data[k] = load1(p.src + (u64)walk.r * p.src_pitch + walk.c);
+    walk = start;
+#pragma unroll
+    for (u32 k = 0; k < 4; k++, walk.next()) {
+        u64 to = p.dst + (u64)walk.r * p.dst_pitch + walk.c;
+        if (walk.within(p.rows)) store1(to, p.src_pitch ? data[k] : (u32)(p.src >> (to & 7) * 8));
+    }
+}
+
 // The pieces that a kernel can meet: aligned single rows, any aligned ones, or any at all.
 enum Shapes { LINES, TILES, RAGGED };
 

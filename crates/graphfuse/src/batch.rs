@@ -156,7 +156,7 @@ impl Entries {
         let waves = Waves::new(&ops);
         let context = self.checker.device.context();
         let program = context
-            .map(|context| Program::new(context, &ops, &waves, Lowering::Fastest))
+            .map(|context| Program::new(context, &ops, &waves))
             .transpose()?;
         let active = (program.is_none() && ops.len() < self.ops.len()).then(|| ops.into_owned());
         Ok(Arc::new(Prepared {
@@ -301,7 +301,7 @@ impl Batch {
                 return unsafe { program.enqueue(queue) };
             }
             let as_one_kernel = || {
-                Program::new(
+                Program::as_nodes(
                     queue.context,
                     &entries.active(),
                     &prepared.waves,

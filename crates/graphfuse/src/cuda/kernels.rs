@@ -12,7 +12,7 @@ use crate::{Result, lock};
 
 #[derive(Default)]
 pub(super) struct Kernels {
-    batch: Mutex<Option<[CUfunction; 9]>>,
+    batch: Mutex<Option<[CUfunction; 12]>>,
     wide: Mutex<Option<[CUfunction; 3]>>,
     table: Mutex<Option<[CUfunction; 2]>>,
     blocks: Mutex<Option<[CUfunction; 1]>>,
@@ -27,8 +27,10 @@ pub(super) enum BatchKernel {
     Few(Shapes),
     /// The same with a larger argument, from `kernels/wide.cu`.
     Wide(Shapes),
-    /// A wave of fills whose table is packed.
-    Packed,
+    /// One or two small entries.
+    Pair,
+    /// A wave whose table is packed into records of this many words.
+    Packed(usize),
     Serial,
     Steps,
 }
@@ -45,7 +47,10 @@ impl Context {
             c"graphfuse_few_ragged",
             c"graphfuse_serial",
             c"graphfuse_steps",
-            c"graphfuse_packed",
+            c"graphfuse_pair",
+            c"graphfuse_packed_1",
+            c"graphfuse_packed_2",
+            c"graphfuse_packed_4",
         ];
         let index = match kernel {
             BatchKernel::Many(shapes) => shapes as usize,
@@ -53,7 +58,8 @@ impl Context {
             BatchKernel::Wide(shapes) => return Ok(self.wide_kernels()?[shapes as usize]),
             BatchKernel::Serial => 6,
             BatchKernel::Steps => 7,
-            BatchKernel::Packed => 8,
+            BatchKernel::Pair => 8,
+            BatchKernel::Packed(words) => 9 + words / 2,
         };
         Ok(self.load(&self.kernels.batch, PTX.as_bytes(), names)?[index])
     }

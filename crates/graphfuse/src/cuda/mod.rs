@@ -9,6 +9,8 @@ mod kernels;
 mod lane;
 mod memory;
 mod module;
+mod packing;
+mod pair;
 mod pieces;
 mod program;
 mod reclaim;

@@ -1,7 +1,7 @@
 //! Cutting fills and copies into the pieces that the kernels move. This mirrors `kernels/piece.cuh`.
 
 use bytemuck::{Pod, Zeroable};
-use graphfuse_plan::Op;
+use graphfuse_plan::{Op, Region};
 
 /// The logarithm of the threads in a block.
 pub(super) const BLOCK_SHIFT: u32 = 7;
@@ -42,9 +42,33 @@ pub(super) enum Shapes {
 }
 
 impl Piece {
+    /// All of `op`, if its sizes fit.
+    pub fn whole(op: &Op) -> Option<Self> {
+        let op = op.flattened();
+        let (dst, src) = (op.dst(), op.src());
+        let pitch = |side: Region, of_one_row| match side.rows() {
+            1 => Some(of_one_row),
+            _ => side.pitch().try_into().ok(),
+        };
+        Some(Self {
+            dst: dst.start(),
+            src: src.map(|src| src.start()).or(op.pattern())?,
+            row: dst.row().try_into().ok()?,
+            rows: dst.rows().try_into().ok()?,
+            dst_pitch: pitch(dst, 0)?,
+            src_pitch: src.map_or(Some(0), |src| pitch(src, SLOT as u32))?,
+        })
+    }
+
     #[inline]
     pub fn bytes(&self) -> u64 {
         u64::from(self.row) * u64::from(self.rows)
+    }
+
+    /// All that a single row needs, with the source last.
+    #[inline]
+    pub fn fields(&self) -> [u64; 4] {
+        [self.dst, self.row.into(), self.src_pitch.into(), self.src]
     }
 
     #[inline]
@@ -60,19 +84,6 @@ impl Piece {
             _ => Shapes::Ragged,
         }
     }
-}
-
-/// The one pattern of `pieces`, and a word for each, if they are fills that `graphfuse_packed` can run.
-pub(super) fn pack(pieces: &[Piece]) -> Option<(u64, Vec<u64>)> {
-    const ADDRESS_BITS: u32 = 44;
-    let pattern = pieces.first()?.src;
-    let fits = |piece: &Piece| {
-        (piece.src, piece.src_pitch, piece.shapes()) == (pattern, 0, Shapes::Lines)
-            && piece.dst < SLOT << ADDRESS_BITS
-            && u64::from(piece.row) < SLOT << (64 - ADDRESS_BITS)
-    };
-    let word = |piece: &Piece| (piece.dst / SLOT) | (u64::from(piece.row) / SLOT) << ADDRESS_BITS;
-    (pieces.iter().all(fits)).then(|| (pattern, pieces.iter().map(word).collect()))
 }
 
 /// The logarithm of a class's threads for each piece. They double up to a block, then quadruple.
@@ -202,8 +213,6 @@ fn cut_row(start: u64, bytes: u64, mut emit: impl FnMut(usize, u64, u64)) {
 
 #[cfg(test)]
 mod tests {
-    use graphfuse_plan::Region;
-
     use super::*;
 
     /// No GPU is needed to see that the pieces tile their op, and that each has threads enough.

@@ -13,6 +13,8 @@ use super::context::Context;
 use super::kernels::BatchKernel;
 use super::lane::Queue;
 use super::memory::Block;
+use super::packing::Packed;
+use super::pair::{self, Pair};
 use super::pieces::{self, BLOCK_SHIFT, CLASSES, Piece};
 use super::wave::{LARGE_TABLE, Run, Wave};
 use crate::{Error, Result};
@@ -38,6 +40,7 @@ pub(crate) enum Lowering {
 pub(crate) struct Program {
     pub commands: Vec<Command>,
     table: Option<Block>,
+    has_small_table: bool,
 }
 
 enum Stage {
@@ -64,31 +67,38 @@ fn too_large() -> Error {
 }
 
 impl Program {
-    /// `waves` must be those of `ops`.
-    pub fn new(
+    /// The launches for a stream. `waves` must be those of `ops`.
+    pub fn new(context: &'static Context, ops: &[Op], waves: &Waves) -> Result<Self> {
+        Self::with_room(context, ops, waves, Lowering::Fastest, INLINE_PIECES)
+    }
+
+    /// The same as a graph's nodes. A large argument costs those nothing, and spares a table: the
+    /// wait for its records, and the 2 µs that owning anything adds to a foreign graph's launch.
+    pub fn as_nodes(
         context: &'static Context,
         ops: &[Op],
         waves: &Waves,
         lowering: Lowering,
     ) -> Result<Self> {
-        Self::with_room(context, ops, waves, lowering, INLINE_PIECES)
-    }
-
-    /// The launches for a batch that the optimiser made, which run among a graph's other kernels.
-    pub fn in_graph(context: &'static Context, ops: &[Op], lowering: Lowering) -> Result<Self> {
-        let lowering = among_kernels(ops, lowering);
-        Self::new(context, ops, &Waves::new(ops), lowering)
-    }
-
-    /// As [`in_graph`](Self::in_graph), for a graph that will have to own the table. Owning anything
-    /// slows each of its launches by about 2 µs, so this does without a table where it can.
-    pub fn given_away(context: &'static Context, ops: &[Op]) -> Result<Self> {
         let room = match context.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? {
             7.. => WIDE_PIECES,
             _ => INLINE_PIECES,
         };
-        let lowering = among_kernels(ops, Lowering::Fastest);
-        Self::with_room(context, ops, &Waves::new(ops), lowering, room)
+        Self::with_room(context, ops, waves, lowering, room)
+    }
+
+    /// The nodes for a batch that runs among a graph's other kernels.
+    pub fn in_graph(context: &'static Context, ops: &[Op], lowering: Lowering) -> Result<Self> {
+        let lowering = match ops {
+            [op] if CostModel::default().is_small_fill(op) => Lowering::OneKernel,
+            _ => lowering,
+        };
+        Self::as_nodes(context, ops, &Waves::new(ops), lowering)
+    }
+
+    /// Whether it is one kernel, whose table a node could hold in its argument.
+    pub fn is_quicker_as_a_node(&self) -> bool {
+        self.has_small_table
     }
 
     /// Whether its commands point at memory that it owns.
@@ -104,6 +114,9 @@ impl Program {
         lowering: Lowering,
         room: usize,
     ) -> Result<Self> {
+        if let Some(command) = as_pair(context, ops, waves, lowering)? {
+            return Ok(Self::of(command, None));
+        }
         let mut table = Vec::new();
         let mut stages = stages(context, ops, waves, lowering, &mut table).ok_or_else(too_large)?;
         if lowering == Lowering::OneKernel && stages.len() > 1 {
@@ -114,14 +127,14 @@ impl Program {
         }
         if let [Stage::Parallel(wave)] = &stages[..]
             && table.len() >= LARGE_TABLE
-            && let Some((pattern, words)) = pieces::pack(&table)
+            && let Some(packed) = Packed::new(&table, wave.shapes)
         {
-            let block = Block::new(context, 0, cast_slice(&words))?;
-            let argument = [bytes_of(&[block.address, pattern]), bytes_of(&wave.runs)].concat();
-            return Ok(Self {
-                commands: vec![kernel(context, BatchKernel::Packed, wave.blocks, argument)?],
-                table: Some(block),
-            });
+            let block = Block::new(context, 0, cast_slice(&packed.words))?;
+            let (fields, runs) = (bytes_of(&packed.fields), bytes_of(&wave.runs));
+            let argument = [bytes_of(&block.address), fields, &[0; 8], runs].concat();
+            let which = BatchKernel::Packed(packed.record_words);
+            let command = kernel(context, which, wave.blocks, argument)?;
+            return Ok(Self::of(command, Some(block)));
         }
         let is_inline = |wave: &Wave| wave.pieces.len() <= room;
         let needs_table = stages.iter().any(|stage| match stage {
@@ -132,6 +145,8 @@ impl Program {
         let block = needs_table
             .then(|| Block::new(context, 0, cast_slice(&table)))
             .transpose()?;
+        let has_small_table =
+            needs_table && matches!(stages[..], [Stage::Parallel(_)]) && table.len() <= WIDE_PIECES;
         let address = block.as_ref().map_or(0, |block| block.address);
         let from_table = |which, wave: &Wave| {
             let argument = [bytes_of(&[address, 0]), bytes_of(&wave.runs)].concat();
@@ -160,6 +175,7 @@ impl Program {
         Ok(Self {
             commands: commands.collect::<Result<_>>()?,
             table: block,
+            has_small_table,
         })
     }
 
@@ -196,10 +212,15 @@ impl Program {
             tickets,
             bytes_of(&argument).to_vec(),
         )?;
-        Ok(Self {
+        Ok(Self::of(command, Some(block)))
+    }
+
+    fn of(command: Command, table: Option<Block>) -> Self {
+        Self {
             commands: vec![command],
-            table: Some(block),
-        })
+            table,
+            has_small_table: false,
+        }
     }
 
     /// # Safety
@@ -213,13 +234,6 @@ impl Program {
     }
 }
 
-fn among_kernels(ops: &[Op], lowering: Lowering) -> Lowering {
-    match ops {
-        [op] if CostModel::default().is_small_fill(op) => Lowering::OneKernel,
-        _ => lowering,
-    }
-}
-
 fn kernel(
     context: &Context,
     which: BatchKernel,
@@ -229,8 +243,41 @@ fn kernel(
     Ok(Command::Kernel {
         function: context.batch_kernel(which)?,
         blocks,
-        threads: 1 << BLOCK_SHIFT,
+        threads: match which {
+            BatchKernel::Pair => pair::THREADS,
+            _ => 1 << BLOCK_SHIFT,
+        },
         argument,
+    })
+}
+
+/// The launch for one or two small independent entries, if [`Pair`] is the fastest way to run them.
+fn as_pair(
+    context: &Context,
+    ops: &[Op],
+    waves: &Waves,
+    lowering: Lowering,
+) -> Result<Option<Command>> {
+    let Some(pair) = Pair::new(ops).filter(|_| waves.len() == 1) else {
+        return Ok(None);
+    };
+    let stays_plain = matches!(ops, [op] if lowering == Lowering::Fastest && plain_if_faster(context, op, true).is_some());
+    // Over the bus, single bytes are slow.
+    let mut sides = ops.iter().flat_map(sides);
+    if stays_plain || pair.blocks() > 2 && sides.any(|side| is_remote(context, side)) {
+        return Ok(None);
+    }
+    let argument = bytes_of(&pair).to_vec();
+    kernel(context, BatchKernel::Pair, pair.blocks(), argument).map(Some)
+}
+
+fn sides(op: &Op) -> impl Iterator<Item = Region> + use<> {
+    std::iter::once(op.dst()).chain(op.src())
+}
+
+fn is_remote(context: &Context, side: Region) -> bool {
+    context.place_of(side.start()).is_ok_and(|place| {
+        !matches!(place, Place::Managed) && place != Place::Device(context.ordinal)
     })
 }
 
@@ -288,16 +335,12 @@ fn plain_if_faster(context: &Context, op: &Op, alone: bool) -> Option<Command> {
         return None;
     }
     let op = op.flattened();
-    let sides = || std::iter::once(op.dst()).chain(op.src());
-    let is_remote = |side: Region| {
-        context.place_of(side.start()).is_ok_and(|place| {
-            !matches!(place, Place::Managed) && place != Place::Device(context.ordinal)
-        })
+    let crosses = || {
+        (may_cross && op.src().is_some() && op.dst().row() >= 512)
+            && sides(&op).any(|side| is_remote(context, side))
     };
-    let crosses =
-        || may_cross && op.src().is_some() && op.dst().row() >= 512 && sides().any(is_remote);
     let is_faster = alone && suits_the_driver(&op) || crosses();
-    (is_faster && sides().all(|side| context.is_in_one_allocation(side)))
+    (is_faster && sides(&op).all(|side| context.is_in_one_allocation(side)))
         .then(|| Command::plain(&op))?
 }
 

@@ -63,14 +63,14 @@ impl Replay {
     ) -> Result<Self> {
         let (mut fastest, mut stand_in) = (None, None);
         let one_kernel = match &program.commands[..] {
-            kernel @ [Command::Kernel { .. }] => kernel,
-            commands if commands.len() > LONGEST_CHAIN => {
+            commands if commands.len() > LONGEST_CHAIN || program.is_quicker_as_a_node() => {
                 &stand_in.insert(as_one_kernel()?).commands
             }
+            kernel @ [Command::Kernel { .. }] => kernel,
             commands => {
                 fastest = Some(Chain::new(context, commands)?);
                 &stand_in
-                    .insert(Program::new(
+                    .insert(Program::as_nodes(
                         context,
                         &[],
                         &Waves::default(),
@@ -103,7 +103,7 @@ impl Replay {
             .is_some_and(|chain| chain.takes(commands) && chain.set(context, commands).is_ok());
         if self.use_fastest {
             Ok(())
-        } else if self.one_kernel.takes(commands) {
+        } else if self.one_kernel.takes(commands) && !program.is_quicker_as_a_node() {
             self.one_kernel.set(context, commands)
         } else {
             self.one_kernel

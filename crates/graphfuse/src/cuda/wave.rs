@@ -210,7 +210,6 @@ fn series(first: &Op, count: u64, [dst_step, src_step]: [u64; 2]) -> Option<Op> 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cuda::pieces::pack;
 
     /// Each row's address, length, and source or pattern.
     fn rows(op: &Op) -> impl Iterator<Item = [u64; 3]> + use<> {
@@ -266,7 +265,6 @@ mod tests {
             let wave = Wave::append(&mut table, &ops, &indices).unwrap();
             assert!(wave.shapes == shapes && wave.pieces == (0..table.len()));
             assert_eq!(table.iter().map(Piece::bytes).sum::<u64>(), 50_000 * 128);
-            assert_eq!(pack(&table).is_some(), shapes == Shapes::Lines);
         }
     }
 }

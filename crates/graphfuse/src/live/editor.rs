@@ -4,7 +4,6 @@
 use std::ptr::null;
 use std::sync::Arc;
 
-use graphfuse_plan::Op;
 use graphfuse_plan::graph::Kind;
 use graphfuse_sys::*;
 
@@ -12,14 +11,11 @@ use super::places;
 use super::read::{self, Link, ask};
 use super::rewrite::Editor;
 use crate::Result;
-use crate::cuda::{Command, Context, Program, nodes_of};
-
-/// Chooses the launches for a batch.
-pub(super) type Lower = fn(&'static Context, &[Op]) -> Result<Program>;
+use crate::cuda::{Command, Context, Lowering, Program, nodes_of};
 
 pub(super) struct DriverEditor {
     driver: &'static Driver,
-    lower: Lower,
+    lowering: Lowering,
 }
 
 /// A node to add.
@@ -45,10 +41,10 @@ impl Work {
 impl DriverEditor {
     /// # Safety
     /// Every graph and node that it is given must be live, and not in use on another thread.
-    pub unsafe fn new(lower: Lower) -> Result<Self> {
+    pub unsafe fn new(lowering: Lowering) -> Result<Self> {
         Ok(Self {
             driver: driver()?,
-            lower,
+            lowering,
         })
     }
 }
@@ -76,7 +72,7 @@ impl Editor for DriverEditor {
             }
             Kind::Batch(batch) => {
                 let context = places::context(batch.device)?;
-                let program = Arc::new((self.lower)(context, &batch.ops)?);
+                let program = Arc::new(Program::in_graph(context, &batch.ops, self.lowering)?);
                 work.extend(program.commands.iter().map(|command| Work::Launch {
                     context,
                     command: command.clone(),

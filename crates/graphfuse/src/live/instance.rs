@@ -8,10 +8,10 @@ use graphfuse_plan::optimise::{Change, Fate, Passes};
 use graphfuse_sys::*;
 
 use super::decision::Decision;
-use super::editor::{DriverEditor, Lower, Work};
+use super::editor::{DriverEditor, Work};
 use super::read::{Handles, Reading, ask, read};
 use super::rewrite::{Added, Editor, Rewrite, is_left_out};
-use crate::cuda::{Command, Context, Exec, Lowering, Program, Queue, RawGraph};
+use crate::cuda::{Command, Context, Exec, Lowering, Queue, RawGraph};
 use crate::{Report, Result};
 
 const ONE_INSTANCE: &str =
@@ -45,13 +45,9 @@ impl Instance {
         updated: bool,
     ) -> Result<Self> {
         let driver = context.driver;
-        let (passes, lowering): (_, Lower) = match updated {
-            false => (Passes::ALL, |context, ops| {
-                Program::in_graph(context, ops, Lowering::Fastest)
-            }),
-            true => (Passes::ALL.patchable(), |context, ops| {
-                Program::in_graph(context, ops, Lowering::OneKernel)
-            }),
+        let (passes, lowering) = match updated {
+            false => (Passes::ALL, Lowering::Fastest),
+            true => (Passes::ALL.patchable(), Lowering::OneKernel),
         };
         // SAFETY: passed on to the caller. The clone is ours.
         let (mut reading, mut editor, clone) = unsafe {

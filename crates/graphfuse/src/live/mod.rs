@@ -16,7 +16,7 @@ use std::sync::Arc;
 use graphfuse_plan::optimise::Passes;
 use graphfuse_sys::{CUgraph, driver};
 
-use crate::cuda::{Program, keep_alive};
+use crate::cuda::{Lowering, keep_alive};
 use crate::{Device, Error, Report, Result};
 use decision::Decision;
 use editor::{DriverEditor, Work};
@@ -87,7 +87,7 @@ impl CapturedGraph {
     pub fn optimise(&mut self) -> Result<Report> {
         // SAFETY: `from_raw` was promised a live graph, and these are its bodies and nodes.
         let (reading, mut editor) =
-            unsafe { (read(self.raw)?, DriverEditor::new(Program::given_away)?) };
+            unsafe { (read(self.raw)?, DriverEditor::new(Lowering::Fastest)?) };
         let decision = Decision::new(&reading, Passes::ALL, false)?;
         let (handles, plan) = (&reading.handles, &reading.input.plan);
         let rewrite = Rewrite::prepare(&mut editor, handles, plan, &decision.optimised)?;

@@ -13,8 +13,9 @@ tests! {
         random_batches_agree_with_the_model_and_with_driver_nodes,
         large_random_batches_agree_with_the_model,
         every_pair_of_alignments_copies,
+        two_small_entries_agree_with_the_model,
         evenly_spaced_entries_agree_with_the_model,
-        many_fills_of_one_value_agree_with_the_model,
+        many_aligned_rows_agree_with_the_model,
         random_changes_agree_with_the_model,
         a_lone_entry_changes_in_every_way,
         changes_leave_launches_in_flight_alone,
@@ -79,33 +80,58 @@ fn every_pair_of_alignments_copies(device: &Device) -> Outcome {
     Ok(())
 }
 
-/// A GPU packs their table, unless one entry is unlike the rest.
-fn many_fills_of_one_value_agree_with_the_model(device: &Device) -> Outcome {
-    let (mut rng, mut end, mut alike) = (Rng::with_seed(1), 64, Vec::new());
-    for index in 0..20_000 {
-        let bytes = 16 * rng.usize(1..if index % 5000 == 0 { 40_000 } else { 20 });
-        alike.push(Work::Fill(fill(end as u64, 0x0102_0304, 4, bytes / 4)));
-        end += bytes + 16 * rng.usize(..3);
-    }
-    rng.shuffle(&mut alike);
-    let (start, arena) = (noise(&mut rng, end), device.alloc::<u8>(end)?);
-    let at = |work: &Work| work.at(arena.address());
-    let mut batch = device.batch(alike.iter().map(at))?;
-    let others = [
-        Work::Fill(fill(0, 0x0102_0304, 4, 4)),
-        Work::Fill(fill(0, 0x0102_0305, 4, 4)),
-        Work::Fill(fill(4, 0x0102_0304, 4, 4)),
-        Work::Copy(copy(0, 32, 16)),
-        alike[0],
-    ];
-    for (case, other) in others.into_iter().enumerate() {
-        alike[0] = other;
-        batch.set(0, at(&other))?;
-        let mut expected = start.clone();
-        alike.iter().for_each(|work| work.apply(&mut expected));
-        arena.upload(&start)?;
+/// A GPU moves these a byte at a time.
+fn two_small_entries_agree_with_the_model(device: &Device) -> Outcome {
+    const HALF: usize = 150_000;
+    let mut rng = Rng::with_seed(1);
+    let (mut expected, arena) = (noise(&mut rng, 2 * HALF), device.alloc(2 * HALF)?);
+    arena.upload(&expected)?;
+    let mut batch = device.batch([] as [Entry; 0])?;
+    for case in cases(400) {
+        let work = [0, HALF as u64].map(|half| {
+            let is_copy = rng.bool();
+            (half, Work::random(&mut rng, HALF, HALF / 4, is_copy))
+        });
+        batch.update(work.map(|(half, work)| work.at(arena.address() + half)))?;
         batch.replay()?;
+        for (half, work) in work {
+            work.apply(&mut expected[half as usize..]);
+        }
         assert_same(&arena.download()?, &expected, case);
+    }
+    Ok(())
+}
+
+/// A GPU packs their table, into wider records the more the entries differ.
+fn many_aligned_rows_agree_with_the_model(device: &Device) -> Outcome {
+    for case in 0..8 {
+        let (mut rng, mut end, mut work) = (Rng::with_seed(case), 64, Vec::new());
+        for index in 0..20_000 {
+            let most = if index % 5000 == 0 { 40_000 } else { 20 };
+            let bytes = 16 * if case % 2 == 0 { 3 } else { rng.usize(1..most) };
+            let (dst, src) = (end as u64, (end + bytes) as u64);
+            work.push(match case / 2 {
+                0 => Work::Fill(fill(dst, 0x0102_0304, 4, bytes / 4)),
+                1 => Work::Copy(copy(dst, src, bytes)),
+                2 if rng.bool() => Work::Copy(copy(dst, src, bytes)),
+                _ => Work::Fill(fill(dst, rng.u32(..), 4, bytes / 4)),
+            });
+            end += 2 * bytes + 16 * rng.usize(..3);
+        }
+        rng.shuffle(&mut work);
+        let (start, arena) = (noise(&mut rng, end), device.alloc::<u8>(end)?);
+        let at = |work: &Work| work.at(arena.address());
+        let mut batch = device.batch(work.iter().map(at))?;
+        // One unaligned entry keeps the table as it is.
+        for first in [work[0], Work::Fill(fill(4, 0x0102_0304, 4, 4))] {
+            work[0] = first;
+            batch.set(0, at(&first))?;
+            let mut expected = start.clone();
+            work.iter().for_each(|work| work.apply(&mut expected));
+            arena.upload(&start)?;
+            batch.replay()?;
+            assert_same(&arena.download()?, &expected, case);
+        }
     }
     Ok(())
 }
@@ -227,10 +253,17 @@ fn a_lone_entry_changes_in_every_way(device: &Device) -> Outcome {
 }
 
 fn changes_leave_launches_in_flight_alone(device: &Device) -> Outcome {
-    let (cells, stream) = (device.alloc::<u32>(20 * 200)?, device.stream()?);
-    let round = |round: usize| {
-        let base = cells.address();
-        (0..200).map(move |i| fill(base + 4 * (200 * round + i) as u64, round as u32 + 1, 4, 1))
+    // These travel in a small argument, in a large one, and in a table.
+    [2, 200, 2000]
+        .into_iter()
+        .try_for_each(|count| change_in_flight(device, count))
+}
+
+fn change_in_flight(device: &Device, count: u32) -> Outcome {
+    let (cells, stream) = (device.alloc::<u32>(20 * count as usize)?, device.stream()?);
+    let round = |round: u32| {
+        let (base, cells) = (cells.address(), count * round..count * (round + 1));
+        cells.map(move |cell| fill(base + 4 * u64::from(cell), cell + 1, 4, 1))
     };
     let mut batch = device.batch(round(0))?;
     batch.replay_on(&stream)?;
@@ -240,12 +273,7 @@ fn changes_leave_launches_in_flight_alone(device: &Device) -> Outcome {
         batch.replay_on(&stream)?;
     }
     drop((batch, stream, stalled));
-    assert!(
-        cells
-            .download()?
-            .into_iter()
-            .eq((0..4000).map(|i| i / 200 + 1))
-    );
+    assert!(cells.download()?.into_iter().eq(1..=20 * count));
     Ok(())
 }
 

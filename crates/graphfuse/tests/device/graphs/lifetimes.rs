@@ -60,12 +60,14 @@ fn resident_bytes() -> i64 {
 }
 
 fn many_rounds_leak_nothing(device: &Device) -> Outcome {
-    let (kit, out) = (Kit::new(device)?, device.alloc::<u32>(1 << 10)?);
+    let (kit, out) = (Kit::new(device)?, device.alloc::<u32>(1 << 12)?);
     let (pinned, gpu) = (device.alloc_pinned::<u32>(1)?, device.ordinal().is_some());
     let round = |round: u64| -> graphfuse::Result<()> {
         let (mut graph, mut body) = (device.graph(), device.graph());
         let node = graph.fill(out.slice(..1)?, 1)?;
-        for i in 1..if gpu { 150 } else { 4 } {
+        // Over 1,000 need a table.
+        let most = if round.is_multiple_of(4) { 1100 } else { 150 };
+        for i in 1..if gpu { most } else { 4 } {
             graph.fill(out.slice(2 * i..=2 * i)?, i as u32)?;
         }
         graph.host_with::<(InOut<u32>,)>((&pinned,), |(it,)| it[0] += 1)?;

@@ -119,18 +119,18 @@ fn order_passes_through_a_disabled_node(device: &Device) -> Outcome {
 }
 
 fn a_batch_takes_any_entries(device: &Device) -> Outcome {
-    let (x, mut graph) = (device.alloc::<u32>(600)?, device.graph());
+    let (x, mut graph) = (device.alloc::<u32>(1200)?, device.graph());
     let cell = |i: usize| x.slice(i..=i).unwrap();
     let node = graph.batch([Entry::fill(cell(0), 1), Entry::fill(cell(2), 2)])?;
     let mut step = graph.build()?;
     assert_eq!(run(&mut step, &x)?[..3], [1, 0, 2]);
-    in_place(step.batch(node, (0..600).map(|i| Entry::fill(cell(i), i as u32 + 1))));
-    assert_eq!(run(&mut step, &x)?, Vec::from_iter(1..=600));
-    in_place(step.batch(node, (0..599).map(|i| Entry::copy(cell(i + 1), cell(i)))));
-    assert_eq!(run(&mut step, &x)?, [1; 600]);
+    in_place(step.batch(node, (0..1200).map(|i| Entry::fill(cell(i), i as u32 + 1))));
+    assert_eq!(run(&mut step, &x)?, Vec::from_iter(1..=1200));
+    in_place(step.batch(node, (0..1199).map(|i| Entry::copy(cell(i + 1), cell(i)))));
+    assert_eq!(run(&mut step, &x)?, [1; 1200]);
     in_place(step.batch(node, [] as [Entry; 0]));
-    x.upload(&[4; 600])?;
-    assert_eq!(run(&mut step, &x)?, [4; 600]);
+    x.upload(&[4; 1200])?;
+    assert_eq!(run(&mut step, &x)?, [4; 1200]);
     Ok(())
 }
 
