@@ -33,7 +33,7 @@ def runs(kind: str, length: int, size: int, repeats: int) -> tuple[torch.cuda.CU
 
 def main() -> None:
     print("| 50 × (a kernel, then) | before, µs | after | gain | saved | estimate |\n" + "|---" * 6 + "|")
-    for kind, size, length in product(("fills", "copies"), (256, 4 << 10, 256 << 10, 4 << 20), (1, 2, 8)):
+    for kind, size, length in product(("fills", "copies"), (4, 256, 4 << 10, 256 << 10, 4 << 20, 16 << 20), (1, 2, 8)):
         graph, _memory = runs(kind, length, size, 50)
         original = instantiate(graph)
         estimate = graphfuse.optimize(graph).estimated_saving_us

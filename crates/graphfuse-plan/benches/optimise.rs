@@ -24,10 +24,7 @@ fn copy(dst: Region, src: Region) -> Kind {
 }
 
 fn kernel(accesses: Option<(Region, Region)>) -> Kind {
-    let accesses = accesses.map(|(read, write)| Accesses {
-        reads: vec![read],
-        writes: vec![write],
-    });
+    let accesses = accesses.map(|(read, write)| Accesses::new(vec![read], vec![write]));
     Kind::Kernel(Arc::new(Kernel {
         grid: [1; 3],
         accesses,

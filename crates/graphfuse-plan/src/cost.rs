@@ -3,6 +3,8 @@
 //! A kernel's own running time is not known, so an estimate is a lower bound wherever there are
 //! kernels. The difference between two estimates of the same kernels is what means something.
 
+use std::collections::HashSet;
+
 use crate::graph::{Kind, Node};
 use crate::order::{self, Cycle, Links};
 use crate::{Op, Plan, Waves};
@@ -26,6 +28,18 @@ pub struct CostModel {
     pub copy: f64,
     /// Starting a run of the driver's small fills, or of copies that leave the device.
     pub switch: f64,
+    /// The share of that which is left directly after a lone kernel. It is whole after four.
+    pub early_switch: f64,
+    /// The most bytes that a plan's fills and copies find in the cache again.
+    pub cache_bytes: u64,
+    /// Whether they touch more. An estimate finds that out for itself.
+    pub overflows_cache: bool,
+    /// What that adds to a launch that copies a megabyte or more, and must wait for the memory.
+    pub cold_copy: f64,
+    /// What it adds to a driver's fill of a megabyte. It grows with the root of the size.
+    pub cold_fill: f64,
+    /// The share of those two that is paid within the cache too.
+    pub warm: f64,
     /// The least that one row of a driver's pitched fill takes.
     pub fill_row: f64,
     /// The least that one row of a batch's pitched entry takes.
@@ -77,11 +91,17 @@ impl Default for CostModel {
             bandwidth: 3.3e6,
             link_bandwidth: 5e4,
             fill: 1.06,
-            small_fill: 0.9,
-            small_fill_bandwidth: 6800.0,
+            small_fill: 0.82,
+            small_fill_bandwidth: 7500.0,
             small_fill_bytes: 4096,
             copy: 1.0,
-            switch: 1.45,
+            switch: 1.6,
+            early_switch: 0.7,
+            cache_bytes: 48 << 20,
+            overflows_cache: false,
+            cold_copy: 0.75,
+            cold_fill: 0.14,
+            warm: 0.2,
             fill_row: 6.1e-4,
             batch_row: 3.7e-5,
             launch: 1.2,
@@ -138,10 +158,23 @@ impl Load {
 impl CostModel {
     /// The time of one launch. A conditional counts as one run of its slowest body.
     pub fn estimate(&self, plan: &Plan) -> Result<f64, Cycle> {
-        let loads = self.loads(plan)?;
+        let loads = self.fitted_to(plan).loads(plan)?;
         let order = order::topological(plan)?;
         let waits = Links::before(plan.nodes.len(), &plan.edges);
         Ok(self.schedule(order.iter().map(|id| id.0), &loads, &waits))
+    }
+
+    /// This model, knowing whether the large fills and copies of `plan` stay in the cache.
+    pub(crate) fn fitted_to(&self, plan: &Plan) -> Self {
+        let ops = plan.nodes.iter().flat_map(|node| node.kind.ops());
+        let large = ops.filter(|op| op.dst().bytes() >= 64 << 10);
+        let sides = large.flat_map(|op| std::iter::once(op.dst()).chain(op.src()));
+        let distinct: HashSet<_> = sides.collect();
+        let bytes = (distinct.iter()).fold(0u64, |sum, it| sum.saturating_add(it.bytes()));
+        Self {
+            overflows_cache: self.overflows_cache || bytes > self.cache_bytes,
+            ..self.clone()
+        }
     }
 
     fn loads(&self, plan: &Plan) -> Result<Vec<Load>, Cycle> {
@@ -198,7 +231,17 @@ impl CostModel {
             }
             None => self.fill + self.traffic(op, self.fill_row),
         };
-        Load::busy(time, self.is_small_fill(op))
+        Load::busy(time + self.ramp(op), self.is_small_fill(op))
+    }
+
+    /// What a launch of `op` loses while the memory gets up to speed.
+    fn ramp(&self, op: &Op) -> f64 {
+        let megabytes = op.dst().bytes() as f64 / 1e6;
+        let cold = match op.src() {
+            Some(_) => self.cold_copy * megabytes.min(1.0),
+            None => self.cold_fill * megabytes.sqrt(),
+        };
+        cold * if self.overflows_cache { 1.0 } else { self.warm }
     }
 
     /// Whether `op` is a fill that, between two kernels, is faster as a kernel than as the
@@ -239,7 +282,9 @@ impl CostModel {
             } else {
                 let entry =
                     |&at: &u32| self.entry + self.traffic(&ops[at as usize], self.batch_row);
-                self.launch + wave.iter().map(entry).sum::<f64>()
+                let ops = wave.iter().map(|&at| &ops[at as usize]);
+                let ramps = ops.filter(|op| op.src().is_some()).map(|op| self.ramp(op));
+                self.launch + ramps.fold(0.0, f64::max) + wave.iter().map(entry).sum::<f64>()
             };
         }
         Load::busy(time, false)
@@ -255,6 +300,8 @@ impl CostModel {
     ) -> f64 {
         // Each node's end, and whether a later node has carried on its branch.
         let mut ends = vec![(0.0f64, false); loads.len()];
+        // How many nodes that need no switch end each node's branch. Any number may precede the plan.
+        let mut calm = vec![u8::MAX; loads.len()];
         let (mut path, mut work, mut forks) = (0.0f64, 0.0, 0usize);
         for node in order {
             let (load, waits) = (loads[node as usize], waits.of(node));
@@ -269,9 +316,16 @@ impl CostModel {
                 };
                 start = start.max(ends[*wait as usize].0 + crossing);
             }
-            if load.transfer && branch.is_none_or(|&last| !loads[last as usize].transfer) {
-                start += self.switch;
+            let run = branch.map_or(u8::MAX, |&last| calm[last as usize]);
+            if load.transfer && run > 0 {
+                let grown = f64::from(run.min(4) - 1) / 3.0;
+                start += self.switch * (self.early_switch + (1.0 - self.early_switch) * grown);
             }
+            calm[node as usize] = if load.transfer {
+                0
+            } else {
+                run.saturating_add(1)
+            };
             forks += usize::from(branch.is_none() || waits.len() > 1);
             if let Some(&last) = branch {
                 ends[last as usize].1 = true;

@@ -27,10 +27,7 @@ pub fn fill(
     let dst = rules::Fill { value: 0, ..fill }.check(dst_field).ok();
     Kind::OpaqueFill(Arc::new(Opaque {
         bytes: dst.map(|op| op.dst().bytes()),
-        accesses: dst.map(|op| Accesses {
-            reads: Vec::new(),
-            writes: vec![op.dst()],
-        }),
+        accesses: dst.map(|op| Accesses::new([], [op.dst()])),
         device: dst.and_then(|op| device([place(op.dst()); 2])),
     }))
 }
@@ -96,7 +93,7 @@ pub fn copy(
                 Some(Err(violation)) => broken.push(violation),
                 None => {}
             }
-            opaque.accesses = Some(Accesses { reads, writes });
+            opaque.accesses = Some(Accesses::new(reads, writes));
         }
     }
     Kind::OpaqueCopy(Arc::new(opaque))

@@ -6,6 +6,7 @@ use graphfuse_plan::rules::{self, Rule, Violation};
 use graphfuse_plan::{Op, Region};
 
 use crate::entry::Form;
+use crate::graph::Memory;
 use crate::memory::{Allocation, Held, Window};
 use crate::{Device, Entry, Error, Result};
 
@@ -15,7 +16,7 @@ pub(crate) struct Checker {
     /// Whether the entries are a graph's nodes, which may use its allocation nodes' memory.
     pub in_graph: bool,
     /// An allocation may be here more than once.
-    memory: Vec<Arc<Allocation>>,
+    memory: Memory,
     /// Guesses into `memory`, which spare most entries the registry: by side, and by 2 MiB page.
     last: [u32; 2],
     by_page: [u32; 64],
@@ -37,7 +38,7 @@ impl Checker {
         Self {
             device: device.clone(),
             in_graph: false,
-            memory: Vec::new(),
+            memory: Memory::new(),
             last: [0; 2],
             by_page: [0; 64],
         }
@@ -84,7 +85,7 @@ impl Checker {
     }
 
     /// All that it has gathered.
-    pub fn into_memory(self) -> Vec<Arc<Allocation>> {
+    pub fn into_memory(self) -> Memory {
         self.memory
     }
 

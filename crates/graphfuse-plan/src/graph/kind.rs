@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::Plan;
 use crate::{Op, Region};
 
@@ -117,9 +119,22 @@ pub struct Opaque {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Accesses {
     /// Bytes that it may read.
-    pub reads: Vec<Region>,
+    pub reads: SmallVec<[Region; 2]>,
     /// Bytes that it may read, write or leave as they are.
-    pub writes: Vec<Region>,
+    pub writes: SmallVec<[Region; 1]>,
+}
+
+impl Accesses {
+    /// These reads and these writes.
+    pub fn new(
+        reads: impl IntoIterator<Item = Region>,
+        writes: impl IntoIterator<Item = Region>,
+    ) -> Self {
+        Self {
+            reads: reads.into_iter().collect(),
+            writes: writes.into_iter().collect(),
+        }
+    }
 }
 
 /// A kernel launch, without its arguments.

@@ -26,9 +26,9 @@ mod values;
 
 use crate::check::{Objection, check};
 pub use crate::cost::CostModel;
-use crate::graph::NodePath;
-use crate::order::Cycle;
-use crate::{Plan, Region};
+use crate::graph::{Edge, Kind, NodePath};
+use crate::order::{self, Cycle};
+use crate::{NodeId, Plan, Region};
 pub use map::{Counts, Fate, Map, Origin, Segment};
 pub use patch::{Change, Patch};
 pub use reason::Reason;
@@ -146,9 +146,23 @@ pub fn optimise(plan: &Plan, options: &Options) -> Result<Optimised, Cycle> {
     Ok(propose(plan, options)?.confirm(plan))
 }
 
+/// Whether it is plain at a glance that no pass can change `plan`: a chain of kernels that each
+/// depend on the one before.
+pub fn is_futile(plan: &Plan) -> bool {
+    let is_link = |(edge, from): (&Edge, u32)| *edge == Edge::new(NodeId(from), NodeId(from + 1));
+    (plan.nodes.iter()).all(|node| matches!(node.kind, Kind::Kernel(_)))
+        && plan.edges.len() + 1 == plan.nodes.len()
+        && plan.edges.iter().zip(0..).all(is_link)
+        && order::each_follows(plan, |_| false)
+}
+
 /// The first half of [`optimise`]. Nothing should run the result before [`Optimised::confirm`].
 pub fn propose(plan: &Plan, options: &Options) -> Result<Optimised, Cycle> {
-    let (plan, map, estimate) = level::optimise(plan, options)?;
+    let options = Options {
+        cost: options.cost.fitted_to(plan),
+        ..options.clone()
+    };
+    let (plan, map, estimate) = level::optimise(plan, &options)?;
     Ok(Optimised {
         plan,
         map,

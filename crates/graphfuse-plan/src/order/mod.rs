@@ -2,6 +2,7 @@
 //!
 //! Every function looks at one plan. Bodies have their own order, which takes a call of its own.
 
+mod chain;
 mod conflicts;
 mod hazards;
 mod index;
@@ -14,6 +15,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::graph::{Edge, Label, NodeId, Plan};
+pub(crate) use chain::each_follows;
 pub(crate) use conflicts::{Conflicts, Role, Touches};
 pub use hazards::{Hazard, Hazards, hazards};
 pub(crate) use links::Links;
@@ -59,6 +61,9 @@ impl std::error::Error for Cycle {}
 /// Where hundreds of nodes each wait for hundreds of others, the exact answer is quadratic in size.
 /// One node now and then is treated as a barrier instead, which adds order but never loses any.
 pub fn infer(plan: &Plan) -> Result<Vec<Edge>, Cycle> {
+    if let Some(chain) = chain::edges(plan) {
+        return Ok(chain);
+    }
     let mut touches = Touches::with_capacity(plan.nodes.len());
     let mut roles = Vec::with_capacity(plan.nodes.len());
     // A needless barrier inside the reach of a backward edge could close a cycle.

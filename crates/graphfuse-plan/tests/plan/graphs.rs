@@ -28,10 +28,7 @@ pub fn copy(dst: Region, src: Region) -> Kind {
 }
 
 pub fn kernel(reads: &[Region], writes: &[Region]) -> Kind {
-    let accesses = Accesses {
-        reads: reads.to_vec(),
-        writes: writes.to_vec(),
-    };
+    let accesses = Accesses::new(reads.to_vec(), writes.to_vec());
     Kind::Kernel(Arc::new(Kernel {
         grid: [1; 3],
         accesses: Some(accesses),

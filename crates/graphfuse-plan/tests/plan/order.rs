@@ -2,6 +2,7 @@ use std::collections::BTreeSet;
 
 use fastrand::Rng;
 use graphfuse_plan::graph::{Edge, EdgeData, Kind};
+use graphfuse_plan::optimise::{Options, is_futile, optimise};
 use graphfuse_plan::order::{self, Hazard};
 use graphfuse_plan::{NodeId, Plan};
 
@@ -31,11 +32,13 @@ fn pairs(plan: &Plan) -> impl Iterator<Item = (NodeId, NodeId)> + use<> {
 
 #[test]
 fn inferred_edges_are_the_fewest_that_order_every_conflict() {
-    for seed in 0..1000 {
+    for seed in 0..2000 {
         let rng = &mut Rng::with_seed(seed);
         let mut plan = random_nodes(rng);
+        // Every other plan is given as a chain with a link or two missing.
+        let linked = |from: NodeId, to: NodeId| seed % 2 == 1 && from.0 + 1 == to.0;
         plan.edges = pairs(&plan)
-            .filter(|_| rng.u8(..100) == 0)
+            .filter(|&(from, to)| rng.u8(..100) < if linked(from, to) { 95 } else { 1 })
             .map(|(from, to)| Edge::new(from, to))
             .collect();
         let conflicts = pairs(&plan).filter(|&(a, b)| {
@@ -55,6 +58,26 @@ fn inferred_edges_are_the_fewest_that_order_every_conflict() {
         let expected = Vec::from_iter(needed.copied().collect::<BTreeSet<_>>());
         assert_eq!(order::infer(&plan).unwrap(), expected, "seed {seed}");
     }
+}
+
+#[test]
+fn optimising_is_futile_only_where_it_changes_nothing() {
+    let (mut futile, mut changed) = (0, 0);
+    for seed in 0..2000 {
+        let rng = &mut Rng::with_seed(seed);
+        let (shared, own) = (bytes(0, 64), |at: u64| bytes(4096 * (at + 1), 64));
+        let odds = rng.u8(1..10);
+        let plan = chain((0..rng.u64(2..20)).map(|at| match rng.u8(..=odds) {
+            0 if seed % 2 == 0 => kernel(&[shared], &[own(at)]),
+            0 => fill(shared, 1),
+            _ => kernel(&[own(at)], &[shared]),
+        }));
+        let changes = optimise(&plan, &Options::default()).unwrap().changed();
+        assert!(!(is_futile(&plan) && changes), "seed {seed}");
+        futile += u32::from(is_futile(&plan));
+        changed += u32::from(changes);
+    }
+    assert!(futile > 200 && changed > 200, "{futile}, {changed}");
 }
 
 #[test]

@@ -14,6 +14,7 @@ type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
 const PTX: &str = include_str!("../../tests/device/graphs/kernels.ptx");
 /// Every fill and kernel works on this many words, a kernel in one block.
 const WORDS: usize = 1024;
+const LANES: usize = 8;
 const BLOCK: u32 = 1024;
 const VALUE: u32 = 0x0102_0304;
 
@@ -23,6 +24,8 @@ enum Shape {
     Dependent,
     /// Kernels, each on its own buffer.
     Independent,
+    /// Kernels that take turns on a few buffers.
+    Interleaved,
     /// A fill and a kernel on each buffer.
     Pairs,
     /// A fill of each buffer.
@@ -34,9 +37,15 @@ impl Shape {
         match self {
             Self::Dependent => "dependent kernels",
             Self::Independent => "independent kernels",
+            Self::Interleaved => "kernels on 8 buffers in turn",
             Self::Pairs => "nodes of (fill, kernel)",
             Self::Fills => "fills",
         }
+    }
+
+    /// Whether graphfuse is left to find its edges. Any other shape is given as a chain, as by a capture.
+    fn is_inferred(self) -> bool {
+        matches!(self, Self::Dependent | Self::Interleaved)
     }
 
     /// Each step's buffer, and whether it has a fill and a kernel.
@@ -49,6 +58,7 @@ impl Shape {
         (0..count).map(move |step| match self {
             Self::Dependent => (0, false, true),
             Self::Independent => (step, false, true),
+            Self::Interleaved => (step % LANES, false, true),
             Self::Pairs => (step, true, true),
             Self::Fills => (step, true, false),
         })
@@ -108,14 +118,15 @@ impl Bench {
     }
 
     fn built(&self, shape: Shape, nodes: usize, optimise: bool) -> Outcome<(Executable, Node)> {
-        let (graph, last) = self.graph(shape, nodes, true, optimise)?;
+        let (graph, last) = self.graph(shape, nodes, !shape.is_inferred(), optimise)?;
         Ok((graph.build()?, last))
     }
 
     fn chain<'a>(&self, raw: &'a Raw, shape: Shape, nodes: usize) -> Outcome<raw::Chain<'a>> {
         let mut chain = raw.chain()?;
         for (part, with_fill, with_kernel) in shape.steps(nodes) {
-            chain.add(self.parts[part].address(), with_fill, with_kernel)?;
+            let lane = if shape.is_inferred() { part } else { 0 };
+            chain.add(lane, self.parts[part].address(), with_fill, with_kernel)?;
         }
         Ok(chain)
     }
@@ -268,12 +279,14 @@ fn launching_and_updating(bench: &Bench, raw: &Raw) -> Outcome {
 
 fn building(bench: &Bench, raw: &Raw) -> Outcome {
     println!(
-        "\n| adding and instantiating a chain, ms | driver | optimiser off | optimiser on |\n|---|---|---|---|"
+        "\n| adding and instantiating, ms | driver | optimiser off | optimiser on |\n|---|---|---|---|"
     );
     for (shape, nodes) in [
         (Shape::Dependent, 100),
         (Shape::Dependent, 1000),
         (Shape::Dependent, 10_000),
+        (Shape::Interleaved, 100),
+        (Shape::Interleaved, 10_000),
         (Shape::Independent, 10_000),
         (Shape::Pairs, 10_000),
         (Shape::Fills, 10_000),

@@ -5,7 +5,7 @@ use std::ptr::null;
 
 use graphfuse_sys::*;
 
-use crate::{BLOCK, Outcome, PTX, VALUE, WORDS};
+use crate::{BLOCK, LANES, Outcome, PTX, VALUE, WORDS};
 
 pub struct Raw {
     driver: &'static Driver,
@@ -14,12 +14,12 @@ pub struct Raw {
     stream: CUstream,
 }
 
-/// A chain of nodes.
+/// A chain of nodes, or several side by side.
 pub struct Chain<'a> {
     raw: &'a Raw,
     graph: CUgraph,
     exec: CUgraphExec,
-    last: CUgraphNode,
+    last: [CUgraphNode; LANES],
 }
 
 impl Raw {
@@ -99,8 +99,8 @@ fn fill(dst: u64, value: u32) -> CUDA_MEMSET_NODE_PARAMS {
 
 /// Every address is that of `WORDS` words which outlive the chain.
 impl Chain<'_> {
-    /// Adds a fill if `with_fill`, and then a kernel if `with_kernel`.
-    pub fn add(&mut self, x: u64, with_fill: bool, with_kernel: bool) -> Outcome {
+    /// Adds to the chain `lane` a fill if `with_fill`, and then a kernel if `with_kernel`.
+    pub fn add(&mut self, lane: usize, x: u64, with_fill: bool, with_kernel: bool) -> Outcome {
         let (
             Raw {
                 driver, context, ..
@@ -115,12 +115,12 @@ impl Chain<'_> {
             }
         };
         if with_fill {
-            let last = self.last;
+            let last = self.last[lane];
             let (after, count) = after(&last);
             // SAFETY: the last node is this graph's.
             unsafe {
                 driver.cuGraphAddMemsetNode(
-                    &mut self.last,
+                    &mut self.last[lane],
                     graph,
                     after,
                     count,
@@ -130,11 +130,13 @@ impl Chain<'_> {
             }?;
         }
         if with_kernel {
-            let last = self.last;
+            let last = self.last[lane];
             let (after, count) = after(&last);
             self.raw.with_kernel(x, 1, |params| {
                 // SAFETY: as above.
-                unsafe { driver.cuGraphAddKernelNode(&mut self.last, graph, after, count, params) }
+                unsafe {
+                    driver.cuGraphAddKernelNode(&mut self.last[lane], graph, after, count, params)
+                }
             })?;
         }
         Ok(())
@@ -162,7 +164,7 @@ impl Chain<'_> {
             unsafe {
                 self.raw
                     .driver
-                    .cuGraphExecKernelNodeSetParams(self.exec, self.last, params)
+                    .cuGraphExecKernelNodeSetParams(self.exec, self.last[0], params)
             }
         })?)
     }
@@ -174,7 +176,12 @@ impl Chain<'_> {
         } = self.raw;
         // SAFETY: the node is this instance's.
         Ok(unsafe {
-            driver.cuGraphExecMemsetNodeSetParams(self.exec, self.last, &fill(x, value), *context)
+            driver.cuGraphExecMemsetNodeSetParams(
+                self.exec,
+                self.last[0],
+                &fill(x, value),
+                *context,
+            )
         }?)
     }
 }

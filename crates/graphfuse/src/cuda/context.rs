@@ -175,6 +175,16 @@ impl Context {
         Entered::new(self.driver, self.raw)
     }
 
+    /// Whether this thread may call the driver in this context without entering it.
+    #[inline(always)]
+    pub fn is_current(&self) -> bool {
+        let mut current = CUcontext::NULL;
+        // SAFETY: the pointer is valid.
+        !IN_CALLBACK.get()
+            && unsafe { self.driver.cuCtxGetCurrent(&mut current) }.is_ok()
+            && current == self.raw
+    }
+
     /// Enters for allocating, waiting and other work beside the user's streams, which would
     /// otherwise invalidate a capture that is under way.
     pub fn enter_relaxed(&self) -> Result<Entered> {

@@ -116,7 +116,7 @@ pub(super) fn prepare(
 ) -> Result<(Optimised, Option<Plan>)> {
     order::settle(&mut plan, level, scratch)?;
     order::refuse_races(&plan, level)?;
-    if passes == Passes::NONE {
+    if passes == Passes::NONE || optimise::is_futile(&plan) {
         return Ok((Optimised::untouched(plan), None));
     }
     let optimised = optimise::optimise(&plan, &passes.into()).map_err(order::cycle)?;

@@ -2,7 +2,7 @@
 
 use graphfuse_plan::dot::Dot;
 use graphfuse_plan::input::Input;
-use graphfuse_plan::optimise::Passes;
+use graphfuse_plan::optimise::{Estimate, Passes};
 use graphfuse_plan::{Plan, file, optimise, report};
 
 use super::{Executable, Graph, Level, order};
@@ -61,8 +61,9 @@ impl Graph {
 impl Executable {
     /// What the graph holds now, what the optimiser has made of it and what looks wrong in it.
     pub fn report(&self) -> Report {
-        let estimated = (self.passes == Passes::NONE).then(|| {
-            optimise::optimise(self.plan(), &self.passes.into()).expect("cycles are refused")
+        // A graph that never went through the optimiser has yet to get its estimate and its reasons.
+        let estimated = (self.optimised.estimate == Estimate::default()).then(|| {
+            optimise::optimise(self.plan(), &Passes::NONE.into()).expect("cycles are refused")
         });
         let optimised = estimated.as_ref().unwrap_or(&self.optimised);
         report::explain(input(self.plan().clone(), &self.level), optimised)

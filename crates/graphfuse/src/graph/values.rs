@@ -46,7 +46,7 @@ impl<S: Signature> Values for KernelValues<'_, '_, S> {
         let fits = Arc::ptr_eq(&call.function, &kernel.function)
             && call.launch == *launch
             && call.arguments.has_buffers_of::<S>(&item.memory, args)
-            && kernel.broken_rule(launch, *args).is_none();
+            && kernel.broken_rule(&call.launch, args).is_none();
         fits.then_some(())?;
         if let Some(places) = parts.places {
             places.set_values::<S>(kept, call, args)?;

@@ -140,7 +140,7 @@ impl Work {
         };
         let kind = Kind::OpaqueCopy(Arc::new(Opaque {
             bytes: Some(writes.iter().map(Region::bytes).sum()),
-            accesses: Some(Accesses { reads, writes }),
+            accesses: Some(Accesses::new(reads, writes)),
             device: None,
         }));
         let memory = [dst, src].map(|side| side.rows.window.allocation.clone());

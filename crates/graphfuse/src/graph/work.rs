@@ -50,8 +50,7 @@ impl Work {
             }),
             None => batch_of(device, Arc::default()),
         };
-        let memory = Memory::from_iter(checker.into_memory());
-        Ok(Self::new(kind, Payload::Ops, memory))
+        Ok(Self::new(kind, Payload::Ops, checker.into_memory()))
     }
 
     pub fn batch(device: &Device, entries: impl IntoIterator<Item: Into<Entry>>) -> Result<Self> {

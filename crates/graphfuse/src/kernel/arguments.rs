@@ -46,12 +46,12 @@ pub(crate) struct Span {
     pub pitch: usize,
     pub writes: bool,
     /// Where its address lies in [`Arguments::bytes`].
-    offset: usize,
+    offset: u32,
 }
 
 impl Span {
     #[inline]
-    fn new(lent: &Lent<'_>, offset: usize) -> Self {
+    fn new(lent: &Lent<'_>, offset: u32) -> Self {
         let window = lent.window;
         Self {
             start: window.start,
@@ -79,7 +79,7 @@ impl Span {
 pub(crate) struct Arguments {
     /// Every value and address, with no padding between them.
     pub bytes: SmallVec<[u8; 32]>,
-    pub spans: Box<[Span]>,
+    pub spans: SmallVec<[Span; 2]>,
 }
 
 /// Hands out arguments in order.
@@ -107,7 +107,8 @@ impl Arguments {
         S::each(args, |given| {
             count += usize::from(matches!(given, Given::Memory(_)))
         });
-        let (mut spans, mut memory) = (Vec::with_capacity(count), Memory::with_capacity(count));
+        let (mut spans, mut memory) =
+            (SmallVec::with_capacity(count), Memory::with_capacity(count));
         let (mut index, mut offset, mut outcome) = (0, 0, Ok(()));
         S::each(args, |given| {
             if let (Given::Memory(lent), Ok(())) = (given, &outcome) {
@@ -118,13 +119,13 @@ impl Arguments {
                 spans.push(span);
                 memory.push(lent.window.allocation.clone());
             }
-            offset += S::SIZES[index];
+            offset += S::SIZES[index] as u32;
             index += 1;
         });
         outcome?;
         let mut this = Self {
             bytes: SmallVec::from_elem(0, S::SIZES.iter().sum()),
-            spans: spans.into(),
+            spans,
         };
         this.pack::<S>(args);
         Ok((this, memory))
@@ -165,22 +166,23 @@ impl Arguments {
         let mut moved = self.clone();
         for span in &mut moved.spans {
             change(span);
-            moved.bytes[span.offset..][..size_of::<u64>()]
+            moved.bytes[span.offset as usize..][..size_of::<u64>()]
                 .copy_from_slice(&span.start.to_ne_bytes());
         }
         moved
     }
 
+    #[inline]
     pub fn accesses(&self) -> Accesses {
-        let written = self.spans.iter().filter(|span| span.writes).count();
-        let mut reads = Vec::with_capacity(self.spans.len() - written);
-        let mut writes = Vec::with_capacity(written);
+        let mut accesses = Accesses::default();
         for span in &self.spans {
-            if let Some(region) = span.region() {
-                if span.writes { &mut writes } else { &mut reads }.push(region);
+            match span.region() {
+                Some(region) if span.writes => accesses.writes.push(region),
+                Some(region) => accesses.reads.push(region),
+                None => {}
             }
         }
-        Accesses { reads, writes }
+        accesses
     }
 
     pub fn reader(&self) -> Reader<'_> {
@@ -215,7 +217,7 @@ fn check_apart(earlier: &[Span], new: &Span, sizes: &[usize]) -> Result<()> {
     let Some(old) = earlier.iter().find(meets) else {
         return Ok(());
     };
-    let index = (0..).find(|&index| sizes[..index].iter().sum::<usize>() == old.offset);
+    let index = (0..).find(|&index| sizes[..index].iter().sum::<usize>() == old.offset as usize);
     Err(Error::invalid(
         format_args!(
             "it shares bytes with argument {}, and one of the two is written",

@@ -41,6 +41,7 @@ impl<S: Signature> Declaration<S> {
         rule: &'static str,
         holds: impl Fn(&Launch, S::Args<'_>) -> bool + Send + Sync + 'static,
     ) -> Self {
+        let holds = move |launch: &Launch, args: &S::Args<'_>| holds(launch, *args);
         self.rules.push((rule, Box::new(holds)));
         self
     }

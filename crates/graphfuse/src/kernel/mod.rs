@@ -32,7 +32,7 @@ pub struct Kernel<S: Signature> {
 
 type Rule<S> = (
     &'static str,
-    Box<dyn Fn(&Launch, <S as Signature>::Args<'_>) -> bool + Send + Sync>,
+    Box<dyn Fn(&Launch, &<S as Signature>::Args<'_>) -> bool + Send + Sync>,
 );
 
 type Twin = Box<dyn Fn(&Launch, Reader<'_>) + Send + Sync>;
@@ -80,7 +80,7 @@ impl<S: Signature> Kernel<S> {
 
     /// The first of the declaration's rules that the launch breaks.
     #[inline]
-    pub(crate) fn broken_rule(&self, launch: &Launch, args: S::Args<'_>) -> Option<&'static str> {
+    pub(crate) fn broken_rule(&self, launch: &Launch, args: &S::Args<'_>) -> Option<&'static str> {
         let broken = self.rules.iter().find(|(_, holds)| !holds(launch, args));
         broken.map(|&(rule, _)| rule)
     }
@@ -96,7 +96,7 @@ impl<S: Signature> Kernel<S> {
         let checked = || {
             self.function.check(device, &launch)?;
             let checked = Arguments::new::<S>(device, &args)?;
-            match self.broken_rule(&launch, args) {
+            match self.broken_rule(&launch, &args) {
                 None => Ok(checked),
                 Some(rule) => Err(Error::invalid(
                     format_args!("its declaration requires that {rule}"),

@@ -50,6 +50,37 @@ fn the_saving_is_within_30_percent_of_the_recorded_one() {
     );
 }
 
+/// Each case is 20 × (some kernels, then some fills or copies), and the saving is for one of the 20.
+#[test]
+fn the_saving_follows_the_cache_and_the_kernels_between() {
+    const MIB: u64 = 1 << 20;
+    let recorded = [
+        (1, false, 1, 256, 0.85),
+        (16, false, 1, 256, 1.36),
+        (1, false, 1, 4096, 1.04),
+        (16, false, 1, 4096, 1.77),
+        (4, false, 8, 4096, 11.24),
+        (1, false, 8, 4 * MIB, 7.81),
+        (1, false, 8, 64 * MIB, 16.53),
+        (1, false, 2, 16 * MIB, 1.44),
+        (1, true, 2, 64 * MIB, 1.38),
+        (1, true, 8, MIB, 7.45),
+        (1, true, 64, MIB, 105.7),
+        (1, true, 8, 4 * MIB, 12.52),
+    ];
+    for (kernels, copies, count, size, saved) in recorded {
+        let round = || {
+            let barriers = (0..kernels).map(|_| edited(kernel(&[], &[]), |it| it.accesses = None));
+            barriers.chain((0..count).map(move |at| {
+                let [dst, src] = [0, 1].map(|side| bytes((2 * at + side) * size, size));
+                if copies { copy(dst, src) } else { fill(dst, 7) }
+            }))
+        };
+        let plan = chain((0..20).flat_map(|_| round()));
+        assert_near(optimised(&plan).estimate.saved_us() / 20.0, saved);
+    }
+}
+
 #[test]
 fn branches_cost_what_was_recorded() {
     let recorded = [

@@ -34,10 +34,7 @@ pub fn true_accesses(node: &Node) -> Accesses {
     };
     declared.unwrap_or_else(|| {
         let rng = &mut Rng::with_seed(seed(node));
-        Accesses {
-            reads: vec![random_region(rng)],
-            writes: vec![placed(rng, 8, 1)],
-        }
+        Accesses::new(vec![random_region(rng)], vec![placed(rng, 8, 1)])
     })
 }
 

@@ -4,6 +4,7 @@
 //! can be updated one by one, and may be conditionals, which the driver refuses in a child.
 #![allow(unsafe_code)]
 
+use std::borrow::Cow;
 use std::sync::{Arc, LazyLock};
 
 use graphfuse_plan::graph::{Condition, Edge, Kind, Node};
@@ -140,12 +141,15 @@ impl Lowerer {
     /// Adds a level's nodes, its roots after `outer`. Also gives the nodes that nothing in it follows.
     fn level(&mut self, view: View<'_>, outer: After<'_>) -> Result<(Vec<Spot>, Vec<CUgraphNode>)> {
         let count = view.plan.nodes.len();
-        let mut edges = view.plan.edges.clone();
-        // The driver takes one edge between two nodes, and an ordinary one says the most.
-        edges.sort_unstable_by_key(|edge| (edge.to, edge.from, edge.data));
-        edges.dedup_by_key(|edge| (edge.to, edge.from));
+        let mut edges = Cow::Borrowed(&view.plan.edges[..]);
+        if !edges.is_sorted_by(|a, b| (a.to, a.from) < (b.to, b.from)) {
+            // The driver takes one edge between two nodes, and an ordinary one says the most.
+            let edges = edges.to_mut();
+            edges.sort_unstable_by_key(|edge| (edge.to, edge.from, edge.data));
+            edges.dedup_by_key(|edge| (edge.to, edge.from));
+        }
         let (mut starts, mut followed) = (vec![0; count + 1], vec![false; count]);
-        for edge in &edges {
+        for edge in edges.iter() {
             starts[edge.to.index() + 1] += 1;
             followed[edge.from.index()] = true;
         }

@@ -3,10 +3,10 @@
 //! Should the driver refuse, the caller makes an ordinary update, which explains a failure.
 #![allow(unsafe_code)]
 
-use std::mem::MaybeUninit;
+use std::mem::{MaybeUninit, replace};
 
 use graphfuse_plan::{NodeId, Op, Source};
-use graphfuse_sys::{CUDA_KERNEL_NODE_PARAMS, CUDA_MEMSET_NODE_PARAMS, CUgraphExec, CUgraphNode};
+use graphfuse_sys::{CUDA_KERNEL_NODE_PARAMS, CUgraphExec, CUgraphNode};
 
 use super::lower::{Nodes, Spot};
 use super::params;
@@ -45,8 +45,9 @@ impl Places<'_> {
         let Spot::Node(node) = self.spots[id.index()] else {
             return None;
         };
-        if !self.addresses.is_empty() {
-            return self.set_relocated::<S>(node, call.clone(), args);
+        // Driver 580 crashes on this update from a thread without a context.
+        if !self.addresses.is_empty() || !self.context.is_current() {
+            return self.set_carefully::<S>(node, call.clone(), args);
         }
         let mut pointers = [MaybeUninit::<*const u8>::uninit(); MOST_PARAMS];
         let mut slots = pointers.iter_mut();
@@ -57,26 +58,26 @@ impl Places<'_> {
         self.set_kernel(node, &params::kernel(call, pointers.as_mut_ptr().cast()))
     }
 
-    /// Memory that the graph allocates has other addresses than its buffers.
+    /// Enters the context, and gives memory that the graph allocates its real addresses.
     #[inline(never)]
-    fn set_relocated<S: Signature>(
+    fn set_carefully<S: Signature>(
         &self,
         node: CUgraphNode,
         mut call: Call,
         args: &S::Args<'_>,
     ) -> Option<()> {
+        let _entered = self.context.enter().ok()?;
         call.arguments.pack::<S>(args);
         params::with_kernel(&call, self.addresses, |it| self.set_kernel(node, it))
     }
 
     #[inline(always)]
     fn set_kernel(&self, node: CUgraphNode, params: &CUDA_KERNEL_NODE_PARAMS) -> Option<()> {
-        // Driver 580 crashes here on a thread without a context.
-        let driver = self.context.enter().ok()?;
+        let driver = self.context.driver;
         // The call's first form is some 25 ns quicker, which pays for our checks.
         let params = std::ptr::from_ref(params).cast();
-        // SAFETY: both callers pass a node of this instance, and a live pointer to each argument,
-        // from which the driver copies it. The first form's struct is a prefix of this one.
+        // SAFETY: both callers are in the context, and pass a node of this instance and a live pointer
+        // to each argument, which the driver copies. The first form's struct is a prefix of this one.
         unsafe { driver.cuGraphExecKernelNodeSetParams_v1(self.exec, node, params) }.ok()
     }
 
@@ -98,14 +99,14 @@ impl Places<'_> {
             } if fill.element_size == u32::from(element_size) => value as u32,
             _ => return None,
         };
-        let (new, context) = (CUDA_MEMSET_NODE_PARAMS { value, ..*fill }, self.context);
         // The call names its context, so none is entered.
         refuse_in_callback().ok()?;
-        let driver = context.driver;
+        let (Context { driver, raw, .. }, old) = (self.context, replace(&mut fill.value, value));
         // SAFETY: the node is this instance's, and the driver copies the parameters.
-        unsafe { driver.cuGraphExecMemsetNodeSetParams(self.exec, *node, &new, context.raw) }
-            .ok()?;
-        fill.value = value;
+        if unsafe { driver.cuGraphExecMemsetNodeSetParams(self.exec, *node, fill, *raw) }.is_err() {
+            fill.value = old;
+            return None;
+        }
         Some(())
     }
 }
