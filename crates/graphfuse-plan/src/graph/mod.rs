@@ -63,6 +63,7 @@ pub struct Node {
 }
 
 impl From<Kind> for Node {
+    #[inline]
     fn from(kind: Kind) -> Self {
         Self {
             name: None,
@@ -128,6 +129,7 @@ pub struct Plan {
 
 impl Plan {
     /// Adds a node, or a bare [`Kind`], with no edges.
+    #[inline]
     pub fn add(&mut self, node: impl Into<Node>) -> NodeId {
         let id = u32::try_from(self.nodes.len()).expect("memory runs out before the ids do");
         self.nodes.push(node.into());

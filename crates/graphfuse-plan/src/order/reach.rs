@@ -8,6 +8,13 @@ const ALLOWANCE: (usize, usize) = (1 << 22, 48);
 
 /// `edges` without repeats, and without ordinary edges that a longer ordinary path implies.
 pub(crate) fn reduce(order: &[NodeId], edges: &[Edge]) -> Vec<Edge> {
+    // Only a node with two edges into it can have one to spare.
+    let mut entered = vec![false; order.len()];
+    if !(edges.iter()).any(|edge| std::mem::replace(&mut entered[edge.to.index()], true)) {
+        let mut kept = edges.to_vec();
+        kept.sort_unstable();
+        return kept;
+    }
     let position = positions(order);
     let (mut kept, mut pairs) = (Vec::new(), Vec::with_capacity(edges.len()));
     for edge in edges {

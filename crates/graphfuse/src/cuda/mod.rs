@@ -16,6 +16,7 @@ mod program;
 mod reclaim;
 mod replay;
 mod retiring;
+mod stages;
 mod sweep;
 mod wave;
 

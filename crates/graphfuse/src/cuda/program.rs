@@ -1,11 +1,9 @@
-//! Choosing the launches that run a list of fills and copies.
+//! The launches that run a list of fills and copies, with their arguments and their table.
 #![allow(unsafe_code)]
-
-use std::borrow::Cow;
 
 use bytemuck::{Pod, Zeroable, bytes_of, cast_slice};
 use graphfuse_plan::cost::CostModel;
-use graphfuse_plan::{Op, Region, Waves, graph::Place};
+use graphfuse_plan::{Op, Waves};
 use graphfuse_sys::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
 
 use super::command::Command;
@@ -14,8 +12,9 @@ use super::kernels::BatchKernel;
 use super::lane::Queue;
 use super::memory::Block;
 use super::packing::Packed;
-use super::pair::{self, Pair};
-use super::pieces::{self, BLOCK_SHIFT, CLASSES, Piece};
+use super::pair;
+use super::pieces::{BLOCK_SHIFT, CLASSES, Piece};
+use super::stages::{Stage, as_pair, stages};
 use super::wave::{LARGE_TABLE, Run, Wave};
 use crate::{Error, Result};
 
@@ -23,8 +22,6 @@ use crate::{Error, Result};
 const INLINE_PIECES: usize = 120;
 /// The same for `kernels/wide.cu`.
 const WIDE_PIECES: usize = 1000;
-/// One block runs waves of up to this many small ops sooner than a launch for each would.
-const THIN_WAVE: usize = 2;
 
 /// What the launches should be like.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -41,12 +38,6 @@ pub(crate) struct Program {
     pub commands: Vec<Command>,
     table: Option<Block>,
     has_small_table: bool,
-}
-
-enum Stage {
-    Plain(Command),
-    Parallel(Wave),
-    Serial(Wave),
 }
 
 /// `Step` of `kernels/batch.cu`.
@@ -114,7 +105,9 @@ impl Program {
         lowering: Lowering,
         room: usize,
     ) -> Result<Self> {
-        if let Some(command) = as_pair(context, ops, waves, lowering)? {
+        if let Some(pair) = as_pair(context, ops, waves, lowering) {
+            let argument = bytes_of(&pair).to_vec();
+            let command = kernel(context, BatchKernel::Pair, pair.blocks(), argument)?;
             return Ok(Self::of(command, None));
         }
         let mut table = Vec::new();
@@ -249,118 +242,4 @@ fn kernel(
         },
         argument,
     })
-}
-
-/// The launch for one or two small independent entries, if [`Pair`] is the fastest way to run them.
-fn as_pair(
-    context: &Context,
-    ops: &[Op],
-    waves: &Waves,
-    lowering: Lowering,
-) -> Result<Option<Command>> {
-    let Some(pair) = Pair::new(ops).filter(|_| waves.len() == 1) else {
-        return Ok(None);
-    };
-    let stays_plain = matches!(ops, [op] if lowering == Lowering::Fastest && plain_if_faster(context, op, true).is_some());
-    // Over the bus, single bytes are slow.
-    let mut sides = ops.iter().flat_map(sides);
-    if stays_plain || pair.blocks() > 2 && sides.any(|side| is_remote(context, side)) {
-        return Ok(None);
-    }
-    let argument = bytes_of(&pair).to_vec();
-    kernel(context, BatchKernel::Pair, pair.blocks(), argument).map(Some)
-}
-
-fn sides(op: &Op) -> impl Iterator<Item = Region> + use<> {
-    std::iter::once(op.dst()).chain(op.src())
-}
-
-fn is_remote(context: &Context, side: Region) -> bool {
-    context.place_of(side.start()).is_ok_and(|place| {
-        !matches!(place, Place::Managed) && place != Place::Device(context.ordinal)
-    })
-}
-
-fn stages(
-    context: &Context,
-    ops: &[Op],
-    waves: &Waves,
-    lowering: Lowering,
-    table: &mut Vec<Piece>,
-) -> Option<Vec<Stage>> {
-    let is_thin = |wave: &&[u32]| {
-        wave.len() <= THIN_WAVE
-            && wave
-                .iter()
-                .all(|&index| pieces::fits_a_block(&ops[index as usize]))
-    };
-    let (mut stages, mut waves) = (Vec::new(), waves.iter().peekable());
-    while let Some(wave) = waves.next() {
-        if waves.peek().is_some_and(is_thin) && is_thin(&wave) {
-            let first = table.len();
-            for &index in wave
-                .iter()
-                .chain(std::iter::from_fn(|| waves.next_if(is_thin)).flatten())
-            {
-                pieces::cut(&ops[index as usize], |_, piece| table.push(piece));
-            }
-            stages.push(Stage::Serial(Wave::serial(first..table.len())?));
-            continue;
-        }
-        let mut rest = Cow::Borrowed(wave);
-        if lowering == Lowering::Fastest {
-            let plain =
-                |index: u32| plain_if_faster(context, &ops[index as usize], wave.len() == 1);
-            if wave.iter().any(|&index| plain(index).is_some()) {
-                rest.to_mut().retain(|&index| {
-                    plain(index)
-                        .map(|command| stages.push(Stage::Plain(command)))
-                        .is_none()
-                });
-            }
-        }
-        if !rest.is_empty() {
-            stages.push(Stage::Parallel(Wave::append(table, ops, &rest)?));
-        }
-    }
-    Some(stages)
-}
-
-/// The driver's own node, where `graphfuse bench --suite shapes` finds it no slower than our kernel.
-#[inline]
-fn plain_if_faster(context: &Context, op: &Op, alone: bool) -> Option<Command> {
-    // A copy engine crosses the bus a tenth faster than a kernel, which pays for a node of its own.
-    let may_cross = op.dst().bytes() >= if alone { 64 << 10 } else { 4 << 20 };
-    if !alone && !may_cross {
-        return None;
-    }
-    let op = op.flattened();
-    let crosses = || {
-        (may_cross && op.src().is_some() && op.dst().row() >= 512)
-            && sides(&op).any(|side| is_remote(context, side))
-    };
-    let is_faster = alone && suits_the_driver(&op) || crosses();
-    (is_faster && sides(&op).all(|side| context.is_in_one_allocation(side)))
-        .then(|| Command::plain(&op))?
-}
-
-/// The driver spends a block on each row, and gives large or unaligned copies to a copy engine, which
-/// within the device is slower than a kernel.
-fn suits_the_driver(op: &Op) -> bool {
-    let dst = op.dst();
-    let is_aligned = |side: Region| {
-        let rows = if side.rows() > 1 {
-            side.row() | side.pitch()
-        } else {
-            0
-        };
-        (side.start() | rows).is_multiple_of(16)
-    };
-    let aligned = is_aligned(dst) && op.src().is_none_or(is_aligned);
-    let few_rows = dst.rows() <= if aligned { 1024 } else { 1536 };
-    match op.src() {
-        None => few_rows || dst.row() >= 4096,
-        Some(_) if aligned && dst.rows() == 1 => dst.bytes() <= 256 << 20,
-        Some(_) => few_rows && dst.bytes() <= 64 << 10,
-    }
 }

@@ -112,7 +112,7 @@ impl Work {
                 ..Attributes::default()
             },
         }));
-        Ok(Self::new(kind, Payload::Kernel(call.into()), memory))
+        Ok(Self::new(kind, Payload::Kernel(call), memory))
     }
 
     pub fn record(device: &Device, event: &Event) -> Result<Self> {

@@ -112,6 +112,12 @@ impl Launch {
             == (other.cluster, other.cooperative, other.priority)
     }
 
+    #[inline]
+    pub(crate) fn has_attributes(&self) -> bool {
+        self.cluster.is_some() || self.cooperative || self.priority != 0
+    }
+
+    #[inline]
     pub(crate) fn check(&self) -> Result<()> {
         let sizes = [
             ("grid", self.grid, LARGEST_GRID),

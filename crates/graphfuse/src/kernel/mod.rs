@@ -92,7 +92,7 @@ impl<S: Signature> Kernel<S> {
         device: &Device,
         launch: Launch,
         args: S::Args<'_>,
-    ) -> Result<(Call, Memory)> {
+    ) -> Result<(Box<Call>, Memory)> {
         let checked = || {
             self.function.check(device, &launch)?;
             let checked = Arguments::new::<S>(device, &args)?;
@@ -106,16 +106,17 @@ impl<S: Signature> Kernel<S> {
         };
         let (arguments, memory) =
             checked().map_err(|error| error.at(format_args!("kernel {:?}", self.name())))?;
-        let call = Call {
+        let call = Box::new(Call {
             function: self.function.clone(),
             launch,
             arguments,
-        };
+        });
         Ok((call, memory))
     }
 }
 
 impl Function {
+    #[inline]
     fn check(&self, device: &Device, launch: &Launch) -> Result<()> {
         if self.device != *device {
             return Err(Error::invalid(

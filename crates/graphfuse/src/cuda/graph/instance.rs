@@ -10,9 +10,10 @@ use graphfuse_plan::Op;
 use graphfuse_plan::graph::{Kind, Node, NodePath};
 use graphfuse_sys::*;
 
-use super::lower::{Lowered, Spot, Style, lower};
+use super::lower::{Lowered, Style, lower};
 use super::params;
 use super::places::Places;
+use super::spot::Spot;
 use super::transfers::Launches;
 use crate::cuda::{Command, Context, Exec, Lane, Lowering, Queue, keep_alive};
 use crate::graph::{Item, Payload, View};

@@ -12,6 +12,7 @@ use graphfuse_plan::{NodeId, Op, order};
 use graphfuse_sys::*;
 
 use super::params;
+use super::spot::{Nodes, Spot};
 use super::transfers::{Launches, solid_params};
 use crate::cuda::{Command, Context, LoadedFunction, Lowering, RawGraph, pointer};
 use crate::graph::{Addresses, Item, Payload, View};
@@ -38,41 +39,6 @@ impl Style {
             flexible: false,
             omit_disabled: false,
             exported: false,
-        }
-    }
-}
-
-/// What one node of the optimised plan became.
-pub(super) enum Spot {
-    /// No node that can be updated.
-    Fixed,
-    /// One node, of the payload's parameters.
-    Node(CUgraphNode),
-    /// One 3D copy.
-    Solid(CUgraphNode),
-    /// A node for each command.
-    Launches {
-        nodes: Nodes,
-        launches: Launches,
-        /// Whether the plan has other ops by now.
-        outdated: bool,
-    },
-    Bodies(Vec<Vec<Spot>>),
-}
-
-/// Spares the usual single node an allocation.
-pub(super) enum Nodes {
-    One(CUgraphNode),
-    Many(Box<[CUgraphNode]>),
-}
-
-impl std::ops::Deref for Nodes {
-    type Target = [CUgraphNode];
-
-    fn deref(&self) -> &[CUgraphNode] {
-        match self {
-            Self::One(node) => std::slice::from_ref(node),
-            Self::Many(nodes) => nodes,
         }
     }
 }
@@ -174,8 +140,8 @@ impl Lowerer {
                     data: &data,
                 },
             };
-            (spots[id.index()], ends[id.index()]) =
-                (self.node(view, id, after)).map_err(|error| view.blame(id, error))?;
+            ends[id.index()] = (self.node(view, id, after, &mut spots[id.index()]))
+                .map_err(|error| view.blame(id, error))?;
         }
         let special = edges.iter().filter(|edge| !edge.data.is_ordinary());
         (self.lowered.programmatic)
@@ -198,8 +164,33 @@ impl Lowerer {
         }
     }
 
-    /// Also gives the one node of the driver's that later ones follow.
+    /// Gives the one node of the driver's that later ones follow.
+    #[inline]
     fn node(
+        &mut self,
+        view: View<'_>,
+        id: NodeId,
+        after: After<'_>,
+        spot: &mut Spot,
+    ) -> Result<CUgraphNode> {
+        let end;
+        match view.node(id) {
+            (
+                Node { enabled: true, .. },
+                Some(Item {
+                    payload: Payload::Kernel(call),
+                    ..
+                }),
+            ) => {
+                end = self.kernel(call, after)?;
+                *spot = Spot::Node(end);
+            }
+            _ => (*spot, end) = self.any_node(view, id, after)?,
+        }
+        Ok(end)
+    }
+
+    fn any_node(
         &mut self,
         view: View<'_>,
         id: NodeId,
@@ -308,7 +299,8 @@ impl Lowerer {
             }?;
             Ok(node)
         })?;
-        for attribute in params::attributes(&call.launch) {
+        let launch = Some(&call.launch).filter(|it| it.has_attributes());
+        for attribute in launch.into_iter().flat_map(params::attributes) {
             // SAFETY: the node is a kernel's, and the value of the attribute's type.
             unsafe { driver.cuGraphKernelNodeSetAttribute(node, attribute.id, &attribute.value) }?;
         }
@@ -499,16 +491,5 @@ impl Lowerer {
         Ok(*self
             .setter
             .insert(LoadedFunction::new(module, "graphfuse_condition")?.raw))
-    }
-}
-
-impl Spot {
-    /// The nodes that do its work.
-    pub fn nodes(&self) -> &[CUgraphNode] {
-        match self {
-            Self::Node(node) | Self::Solid(node) => std::slice::from_ref(node),
-            Self::Launches { nodes, .. } => nodes,
-            Self::Fixed | Self::Bodies(_) => &[],
-        }
     }
 }

@@ -7,6 +7,7 @@ mod instance;
 mod lower;
 mod params;
 mod places;
+mod spot;
 mod transfers;
 
 pub(crate) use capturing::Capturing;

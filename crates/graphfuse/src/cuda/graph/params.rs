@@ -81,9 +81,6 @@ pub(super) fn kernel(call: &Call, kernel_params: *mut *mut c_void) -> CUDA_KERNE
 #[inline]
 pub(super) fn attributes(launch: &Launch) -> Vec<CUlaunchAttribute> {
     let mut all = Vec::new();
-    if launch.has_attributes_of(&Launch::new(1, 1)) {
-        return all;
-    }
     let mut push = |id, fill: &dyn Fn(&mut CUlaunchAttributeValue)| {
         let mut attribute = CUlaunchAttribute {
             id,

@@ -8,8 +8,8 @@ use std::mem::{MaybeUninit, replace};
 use graphfuse_plan::{NodeId, Op, Source};
 use graphfuse_sys::{CUDA_KERNEL_NODE_PARAMS, CUgraphExec, CUgraphNode};
 
-use super::lower::{Nodes, Spot};
 use super::params;
+use super::spot::{Nodes, Spot};
 use super::transfers::Launches;
 use crate::Signature;
 use crate::cuda::{Command, Context, refuse_in_callback};
