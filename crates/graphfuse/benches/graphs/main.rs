@@ -229,46 +229,54 @@ fn launching_and_updating(bench: &Bench, raw: &Raw) -> Outcome {
         ),
         ("update a fill's value, alone", Shape::Fills, 1, true, false),
     ] {
-        let (mut chain, (mut step, node)) = (
-            bench.chain(raw, shape, nodes)?,
-            bench.built(shape, nodes, true)?,
-        );
-        chain.instantiate()?;
-        let theirs = |k: u32| {
-            match shape {
-                _ if !updates => {}
-                Shape::Fills => chain.set_last_fill(x.address(), VALUE + k)?,
-                _ => chain.set_last_kernel(x.address(), k)?,
-            }
-            if launches { chain.launch() } else { Ok(()) }
-        };
-        let mut ours = |k: u32| {
-            match shape {
-                _ if !updates => {}
-                Shape::Fills => _ = step.fill(node, x, VALUE + k)?,
-                _ => {
-                    _ = step.kernel(
-                        node,
-                        &bench.bump,
-                        Launch::new(1, BLOCK),
-                        (x, WORDS as u32, k),
-                    )?
+        // Where an instance lies in memory moves its times by a few percent, so several are made and kept.
+        let (mut all, mut kept) = (Vec::new(), Vec::new());
+        for _ in 0..15 {
+            let (mut chain, (mut step, node)) = (
+                bench.chain(raw, shape, nodes)?,
+                bench.built(shape, nodes, true)?,
+            );
+            chain.instantiate()?;
+            let theirs = |k: u32| {
+                match shape {
+                    _ if !updates => {}
+                    Shape::Fills => chain.set_last_fill(x.address(), VALUE + k)?,
+                    _ => chain.set_last_kernel(x.address(), k)?,
                 }
-            }
-            Ok(if launches {
-                step.launch_on(stream)
-            } else {
-                Ok(())
-            }?)
-        };
-        let calls = if nodes == 1 { 1000 } else { 20 };
-        let [theirs, ours] = race(
-            101,
-            [
-                &mut || each(calls, theirs, || raw.synchronize()),
-                &mut || each(calls, &mut ours, || Ok(stream.synchronize()?)),
-            ],
-        )?;
+                if launches { chain.launch() } else { Ok(()) }
+            };
+            let mut ours = |k: u32| {
+                match shape {
+                    _ if !updates => {}
+                    Shape::Fills => _ = step.fill(node, x, VALUE + k)?,
+                    _ => {
+                        _ = step.kernel(
+                            node,
+                            &bench.bump,
+                            Launch::new(1, BLOCK),
+                            (x, WORDS as u32, k),
+                        )?
+                    }
+                }
+                Ok(if launches {
+                    step.launch_on(stream)
+                } else {
+                    Ok(())
+                }?)
+            };
+            let calls = if nodes == 1 { 1000 } else { 20 };
+            let times = race(
+                15,
+                [
+                    &mut || each(calls, theirs, || raw.synchronize()),
+                    &mut || each(calls, &mut ours, || Ok(stream.synchronize()?)),
+                ],
+            )?;
+            all.push(times);
+            kept.push((chain, step));
+        }
+        all.sort_by(|a, b| (a[1] / a[0]).total_cmp(&(b[1] / b[0])));
+        let [theirs, ours] = all[all.len() / 2];
         println!(
             "| {name} | {theirs:.3} | {ours:.3} | {:.3} |",
             ours / theirs

@@ -240,13 +240,10 @@ impl Graph {
     #[inline]
     pub(crate) fn add(&mut self, work: Result<Work>) -> Result<Node> {
         let (id, at) = (self.level.id, self.next_id());
-        let live = |work: Work| {
-            scratch::check_live(&self.plan, id, &self.scratch, at, &work.item).map(|()| work)
-        };
-        match work.and_then(live) {
-            Ok(work) => Ok(self.push(work)),
-            Err(error) => Err(self.refuse(error)),
-        }
+        let work = work.map_err(|error| self.refuse(error))?;
+        scratch::check_live(&self.plan, id, &self.scratch, at, &work.item)
+            .map_err(|error| self.refuse(error))?;
+        Ok(self.push(work))
     }
 
     #[inline]

@@ -98,7 +98,8 @@ impl Work {
         launch: Launch,
         args: S::Args<'_>,
     ) -> Result<Self> {
-        let (call, memory) = kernel.call(device, launch, args)?;
+        let mut memory = Memory::new();
+        let call = kernel.call(device, launch, args, &mut memory)?;
         let kind = Kind::Kernel(Arc::new(graph::Kernel {
             name: call.function.name.clone(),
             grid: launch.grid,

@@ -75,7 +75,7 @@ impl Span {
 }
 
 /// No span that is written shares a byte with another.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct Arguments {
     /// Every value and address, with no padding between them.
     pub bytes: SmallVec<[u8; 32]>,
@@ -103,32 +103,42 @@ impl Arguments {
     /// Also gives the allocation behind each span.
     #[inline]
     pub fn new<S: Signature>(device: &Device, args: &S::Args<'_>) -> Result<(Self, Memory)> {
-        let mut count = 0;
-        S::each(args, |given| {
-            count += usize::from(matches!(given, Given::Memory(_)))
-        });
-        let (mut spans, mut memory) =
-            (SmallVec::with_capacity(count), Memory::with_capacity(count));
-        let (mut index, mut offset, mut outcome) = (0, 0, Ok(()));
-        S::each(args, |given| {
-            if let (Given::Memory(lent), Ok(())) = (given, &outcome) {
-                let span = Span::new(&lent, offset);
-                outcome = (check(device, &lent))
-                    .and_then(|()| check_apart(&spans, &span, S::SIZES))
-                    .map_err(|error| error.at(format_args!("argument {index}")));
-                spans.push(span);
-                memory.push(lent.window.allocation.clone());
-            }
-            offset += S::SIZES[index] as u32;
-            index += 1;
-        });
-        outcome?;
-        let mut this = Self {
-            bytes: SmallVec::from_elem(0, S::SIZES.iter().sum()),
-            spans,
-        };
-        this.pack::<S>(args);
+        let (mut this, mut memory) = (Self::default(), Memory::new());
+        this.take::<S>(device, args, &mut memory)?;
         Ok((this, memory))
+    }
+
+    /// The same in place, for arguments that are still empty.
+    #[inline]
+    pub fn take<S: Signature>(
+        &mut self,
+        device: &Device,
+        args: &S::Args<'_>,
+        memory: &mut Memory,
+    ) -> Result<()> {
+        let (mut index, mut offset, mut outcome) = (0, 0, Ok(()));
+        S::each(
+            args,
+            #[inline(always)]
+            |given| {
+                if let (Given::Memory(lent), Ok(())) = (given, &outcome) {
+                    let span = Span::new(&lent, offset);
+                    if let Err(error) = check(device, &lent)
+                        .and_then(|()| check_apart(&self.spans, &span, S::SIZES))
+                    {
+                        outcome = Err(in_argument(error, index));
+                    }
+                    self.spans.push(span);
+                    memory.push(lent.window.allocation.clone());
+                }
+                offset += S::SIZES[index] as u32;
+                index += 1;
+            },
+        );
+        outcome?;
+        self.bytes = SmallVec::from_elem(0, S::SIZES.iter().sum());
+        self.pack::<S>(args);
+        Ok(())
     }
 
     /// Whether the buffers among `args` are these, whose allocations are `memory`.
@@ -191,6 +201,11 @@ impl Arguments {
             spans: self.spans.iter(),
         }
     }
+}
+
+#[cold]
+fn in_argument(error: Error, index: usize) -> Error {
+    error.at(format_args!("argument {index}"))
 }
 
 #[inline]

@@ -85,33 +85,33 @@ impl<S: Signature> Kernel<S> {
         broken.map(|&(rule, _)| rule)
     }
 
-    /// Also gives the allocation behind each buffer.
+    /// Adds the allocation behind each buffer to `memory`.
     #[inline]
     pub(crate) fn call(
         &self,
         device: &Device,
         launch: Launch,
         args: S::Args<'_>,
-    ) -> Result<(Box<Call>, Memory)> {
-        let checked = || {
+        memory: &mut Memory,
+    ) -> Result<Box<Call>> {
+        let mut call = Box::new(Call {
+            function: self.function.clone(),
+            launch,
+            arguments: Arguments::default(),
+        });
+        let mut check = || {
             self.function.check(device, &launch)?;
-            let checked = Arguments::new::<S>(device, &args)?;
-            match self.broken_rule(&launch, &args) {
-                None => Ok(checked),
+            call.arguments.take::<S>(device, &args, memory)?;
+            match self.broken_rule(&call.launch, &args) {
+                None => Ok(()),
                 Some(rule) => Err(Error::invalid(
                     format_args!("its declaration requires that {rule}"),
                     "change the arguments or the launch so that this holds",
                 )),
             }
         };
-        let (arguments, memory) =
-            checked().map_err(|error| error.at(format_args!("kernel {:?}", self.name())))?;
-        let call = Box::new(Call {
-            function: self.function.clone(),
-            launch,
-            arguments,
-        });
-        Ok((call, memory))
+        check().map_err(|error| error.at(format_args!("kernel {:?}", self.name())))?;
+        Ok(call)
     }
 }
 
