@@ -4,6 +4,7 @@
 
 mod raw;
 
+use std::process::Command;
 use std::time::Instant;
 
 use graphfuse::{Buffer, Device, Executable, Graph, InOut, Kernel, Launch, Module, Node};
@@ -31,6 +32,15 @@ enum Shape {
     /// A fill of each buffer.
     Fills,
 }
+
+const SHAPES: [Shape; 4] = [
+    Shape::Dependent,
+    Shape::Independent,
+    Shape::Pairs,
+    Shape::Fills,
+];
+/// The argument with which it runs itself, before a shape's index and a number of nodes.
+const ONCE: &str = "--build-once";
 
 impl Shape {
     fn name(self) -> &'static str {
@@ -169,19 +179,26 @@ fn race<const N: usize>(
     }))
 }
 
+/// Prints the microseconds of one build for the CPU.
+fn build_once(shape: Shape, nodes: usize) -> Outcome {
+    let bench = Bench::new(Device::cpu(), nodes)?;
+    let time = micros(|| Ok(bench.graph(shape, nodes, false, true)?.0.build()?))?;
+    println!("{time}");
+    Ok(())
+}
+
+/// Each build has a process of its own. In one, the small would reuse the pages of the large.
 fn on_the_host() -> Outcome {
     println!(
         "\n| added, ordered, optimised and checked, ms | 10,000 | 100,000 | growth |\n|---|---|---|---|"
     );
-    let bench = Bench::new(Device::cpu(), 100_000)?;
-    for shape in [
-        Shape::Dependent,
-        Shape::Independent,
-        Shape::Pairs,
-        Shape::Fills,
-    ] {
-        let build = |nodes| micros(|| Ok(bench.graph(shape, nodes, false, true)?.0.build()?));
-        let [small, large] = race(5, [&mut || build(10_000), &mut || build(100_000)])?;
+    for (index, shape) in SHAPES.into_iter().enumerate() {
+        let build = |nodes: &str| {
+            let mut child = Command::new(std::env::current_exe()?);
+            let output = child.args([ONCE, &index.to_string(), nodes]).output()?;
+            Ok(String::from_utf8(output.stdout)?.trim().parse()?)
+        };
+        let [small, large] = race(9, [&mut || build("10000"), &mut || build("100000")])?;
         println!(
             "| {} | {:.1} | {:.0} | {:.1}× |",
             shape.name(),
@@ -324,12 +341,7 @@ fn building(bench: &Bench, raw: &Raw) -> Outcome {
         "\n| a chain of 10,000, ms | the driver instantiates it | graphfuse orders, optimises and checks it |\n|---|---|---|"
     );
     let host = Bench::new(Device::cpu(), 10_000)?;
-    for shape in [
-        Shape::Dependent,
-        Shape::Independent,
-        Shape::Pairs,
-        Shape::Fills,
-    ] {
+    for shape in SHAPES {
         let mut theirs = || {
             bench
                 .chain(raw, shape, 10_000)
@@ -387,6 +399,11 @@ fn optimising(bench: &Bench) -> Outcome {
 }
 
 fn main() -> Outcome {
+    if let [_, flag, shape, nodes] = &Vec::from_iter(std::env::args())[..]
+        && flag == ONCE
+    {
+        return build_once(SHAPES[shape.parse::<usize>()?], nodes.parse()?);
+    }
     match Device::cuda(0) {
         Ok(device) => {
             println!("{}", device.name());
