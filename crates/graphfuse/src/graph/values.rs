@@ -129,6 +129,7 @@ impl Executable {
         }
     }
 
+    #[cold]
     #[inline(never)]
     fn replace_kernel<S: Signature>(
         &mut self,
@@ -156,6 +157,7 @@ impl Executable {
         }
     }
 
+    #[cold]
     #[inline(never)]
     fn replace_entry(&mut self, node: Node, entry: Entry) -> Result<Update> {
         self.replace(node, Work::entry(&self.device, entry))
@@ -203,6 +205,7 @@ impl Executable {
         }
     }
 
+    #[cold]
     #[inline(never)]
     fn set_inside(&mut self, node: Node, values: impl Values) -> Option<()> {
         let (parts, ways) = self.parts();

@@ -47,7 +47,7 @@ impl Places<'_> {
         };
         // Driver 580 crashes on this update from a thread without a context.
         if !self.addresses.is_empty() || !self.context.is_current() {
-            return self.set_carefully::<S>(node, call.clone(), args);
+            return self.set_carefully::<S>(node, call, args);
         }
         let mut pointers = [MaybeUninit::<*const u8>::uninit(); MOST_PARAMS];
         let mut slots = pointers.iter_mut();
@@ -59,14 +59,16 @@ impl Places<'_> {
     }
 
     /// Enters the context, and gives memory that the graph allocates its real addresses.
+    #[cold]
     #[inline(never)]
     fn set_carefully<S: Signature>(
         &self,
         node: CUgraphNode,
-        mut call: Call,
+        call: &Call,
         args: &S::Args<'_>,
     ) -> Option<()> {
         let _entered = self.context.enter().ok()?;
+        let mut call = call.clone();
         call.arguments.pack::<S>(args);
         params::with_kernel(&call, self.addresses, |it| self.set_kernel(node, it))
     }
