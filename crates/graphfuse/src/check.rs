@@ -84,9 +84,10 @@ impl Checker {
         self.memory.iter().cloned().collect()
     }
 
-    /// All that it has gathered.
-    pub fn into_memory(self) -> Memory {
-        self.memory
+    /// Gives up all that it has gathered.
+    #[inline]
+    pub fn take_memory(&mut self) -> Memory {
+        std::mem::take(&mut self.memory)
     }
 
     /// Where the memory behind one of a [`Checked`]'s owners lives.
@@ -99,6 +100,7 @@ impl Checker {
         self.memory.len()
     }
 
+    #[inline]
     fn push(&mut self, allocation: Arc<Allocation>) -> u32 {
         self.memory.push(allocation);
         self.memory.len() as u32 - 1

@@ -18,6 +18,7 @@ pub(crate) struct Work {
     pub item: Item,
 }
 
+#[inline]
 pub(super) fn checker(device: &Device) -> Checker {
     let mut checker = Checker::new(device);
     checker.in_graph = true;
@@ -40,6 +41,7 @@ impl Work {
         Self { kind, item }
     }
 
+    #[inline]
     pub fn entry(device: &Device, entry: Entry) -> Result<Self> {
         let mut checker = checker(device);
         let kind = match checker.check(entry)? {
@@ -50,7 +52,7 @@ impl Work {
             }),
             None => batch_of(device, Arc::default()),
         };
-        Ok(Self::new(kind, Payload::Ops, checker.into_memory()))
+        Ok(Self::new(kind, Payload::Ops, checker.take_memory()))
     }
 
     pub fn batch(device: &Device, entries: impl IntoIterator<Item: Into<Entry>>) -> Result<Self> {

@@ -53,6 +53,18 @@ pub(crate) fn volume(size: [u32; 3]) -> u64 {
     (size.iter()).fold(1, |all, &one| all.saturating_mul(one.into()))
 }
 
+#[inline(always)]
+fn check_size(field: &str, size: [u32; 3], largest: [u32; 3]) -> Result<()> {
+    let fits = |axis: usize| (1..=largest[axis]).contains(&size[axis]);
+    if fits(0) && fits(1) && fits(2) {
+        return Ok(());
+    }
+    Err(Error::invalid(
+        format_args!("{field} is {size:?}, but must lie within [1, 1, 1] and {largest:?}"),
+        "use 1 for an unused dimension, and loop inside the kernel over what is beyond the limit",
+    ))
+}
+
 impl Launch {
     /// `grid` blocks of `block` threads.
     #[inline]
@@ -119,20 +131,8 @@ impl Launch {
 
     #[inline]
     pub(crate) fn check(&self) -> Result<()> {
-        let sizes = [
-            ("grid", self.grid, LARGEST_GRID),
-            ("block", self.block, LARGEST_BLOCK),
-        ];
-        for (field, size, largest) in sizes {
-            if (size.iter().zip(largest)).any(|(&size, largest)| size == 0 || size > largest) {
-                return Err(Error::invalid(
-                    format_args!(
-                        "{field} is {size:?}, but must lie within [1, 1, 1] and {largest:?}"
-                    ),
-                    "use 1 for an unused dimension, and loop inside the kernel over what is beyond the limit",
-                ));
-            }
-        }
+        check_size("grid", self.grid, LARGEST_GRID)?;
+        check_size("block", self.block, LARGEST_BLOCK)?;
         if volume(self.block) > MOST_THREADS {
             return Err(Error::invalid(
                 format_args!(

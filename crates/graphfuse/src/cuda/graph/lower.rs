@@ -293,9 +293,16 @@ impl Lowerer {
                 let mut params = params::node(CU_GRAPH_NODE_TYPE_KERNEL, |it| it.kernel = *kernel);
                 return self.add(&mut params, after);
             }
+            let kernel = params::first_form(kernel);
             // SAFETY: the list has this length. The driver copies the parameters.
             unsafe {
-                driver.cuGraphAddKernelNode(&mut node, graph, pointer(nodes), nodes.len(), kernel)
+                driver.cuGraphAddKernelNode_v1(
+                    &mut node,
+                    graph,
+                    pointer(nodes),
+                    nodes.len(),
+                    kernel,
+                )
             }?;
             Ok(node)
         })?;

@@ -77,6 +77,13 @@ pub(super) fn kernel(call: &Call, kernel_params: *mut *mut c_void) -> CUDA_KERNE
     }
 }
 
+/// The start of `params`, which is all that the first forms of the driver's calls take. Those are
+/// some 25 ns quicker than the forms that `cuda.h` now gives.
+#[inline(always)]
+pub(super) fn first_form(params: &CUDA_KERNEL_NODE_PARAMS) -> *const CUDA_KERNEL_NODE_PARAMS_v1 {
+    ptr::from_ref(params).cast()
+}
+
 /// The launch's attributes that are not the default.
 #[inline]
 pub(super) fn attributes(launch: &Launch) -> Vec<CUlaunchAttribute> {

@@ -76,10 +76,9 @@ impl Places<'_> {
     #[inline(always)]
     fn set_kernel(&self, node: CUgraphNode, params: &CUDA_KERNEL_NODE_PARAMS) -> Option<()> {
         let driver = self.context.driver;
-        // The call's first form is some 25 ns quicker, which pays for our checks.
-        let params = std::ptr::from_ref(params).cast();
+        let params = params::first_form(params);
         // SAFETY: both callers are in the context, and pass a node of this instance and a live pointer
-        // to each argument, which the driver copies. The first form's struct is a prefix of this one.
+        // to each argument, which the driver copies.
         unsafe { driver.cuGraphExecKernelNodeSetParams_v1(self.exec, node, params) }.ok()
     }
 
