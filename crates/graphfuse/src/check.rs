@@ -214,6 +214,7 @@ pub(crate) fn shape(entry: &Entry) -> Result<Option<Op>> {
     }
 }
 
+#[inline(always)]
 fn typed_fill(dst: Region, value: u64, period: usize) -> Result<Op> {
     if !matches!(period, 1 | 2 | 4 | 8) {
         return Err(Error::broken(Violation::new(

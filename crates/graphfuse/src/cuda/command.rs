@@ -56,6 +56,7 @@ pub(crate) fn copy_params(dst: Region, src: Region) -> CUDA_MEMCPY3D {
 
 impl Command {
     /// The op as the driver's own node, if there is one for it.
+    #[inline]
     pub fn plain(op: &Op) -> Option<Self> {
         let dst = op.dst();
         if dst.rows() > 1 && dst.pitch().max(op.src().map_or(0, |src| src.pitch())) > MAX_PITCH {

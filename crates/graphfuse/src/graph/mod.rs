@@ -17,7 +17,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use graphfuse_plan::graph::{Edge, EdgeData, Kind, Label};
+use graphfuse_plan::graph::{Edge, EdgeData, Kind, Label, Node as PlanNode};
 use graphfuse_plan::{NodeId, Plan};
 use graphfuse_sys::{
     CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC, CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC,
@@ -237,24 +237,44 @@ impl Graph {
         error.at(Label(self.next_id(), self.name.take().as_deref()))
     }
 
-    #[inline]
+    /// Inlined, a node is written straight to its place.
+    #[inline(always)]
     pub(crate) fn add(&mut self, work: Result<Work>) -> Result<Node> {
+        match work {
+            Ok(work) if self.scratch.is_empty() => Ok(self.push(work)),
+            Ok(work) => self.add_if_live(work),
+            Err(error) => Err(self.refuse(error)),
+        }
+    }
+
+    #[inline(never)]
+    fn add_if_live(&mut self, work: Work) -> Result<Node> {
         let (id, at) = (self.level.id, self.next_id());
-        let work = work.map_err(|error| self.refuse(error))?;
         scratch::check_live(&self.plan, id, &self.scratch, at, &work.item)
             .map_err(|error| self.refuse(error))?;
         Ok(self.push(work))
     }
 
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, Work { kind, item }: Work) -> Node {
-        let id = self.plan.add(kind);
-        self.plan[id].name = self.name.take();
+        let (nodes, items) = (&mut self.plan.nodes, &mut self.level.items);
+        if items.len() == items.capacity() {
+            // Fourfold, since each growth copies them all.
+            nodes.reserve(3 * items.len());
+            items.reserve(3 * items.len());
+        }
+        let (name, enabled) = (self.name.take(), true);
+        let id = self.plan.add(PlanNode {
+            name,
+            kind,
+            enabled,
+        });
+        self.level.items.push(item);
+        let item = &self.level.items[id.index()];
         if let Payload::Host(host) = &item.payload {
             host.label.get_or_init(|| self.plan.label(id).to_string());
         }
         self.level.flat &= item.is_flat();
-        self.level.items.push(item);
         let graph = self.level.id;
         Node { graph, id }
     }

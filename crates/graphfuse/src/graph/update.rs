@@ -205,6 +205,12 @@ impl Executable {
                 instance.edit(at, Edit::Enable(item, node.enabled))
             }
             (Change::Node { at, node }, Some(old)) if kept => {
+                let was = self
+                    .optimised
+                    .plan
+                    .get(at)
+                    .expect("the patch is this plan's");
+                let old = (&was.kind, old);
                 instance.edit(at, Edit::Replace { node, item, old })
             }
             (Change::Node { at, node }, _) => {

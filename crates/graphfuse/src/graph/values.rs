@@ -7,7 +7,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use graphfuse_plan::graph::Kind;
 use graphfuse_plan::optimise::{Fate, Map};
-use graphfuse_plan::{NodeId, Op, Plan};
+use graphfuse_plan::{NodeId, Op, Plan, Source};
 
 use super::executable::{Backend, Ways};
 use super::{Executable, Level, Node, Payload, Update, Work};
@@ -68,9 +68,13 @@ impl Values for FillValue<'_> {
             Some(window) => Arc::ptr_eq(&window.allocation, memory),
             None => memory.scratch_of().is_none(),
         };
+        let same_element = matches!(
+            (running.op.source(), op.source()),
+            (Source::Value { element_size: old, .. }, Source::Value { element_size: new, .. }) if old == new
+        );
         let fits = same_memory
             && !parts.map.follows_values
-            && (running.op.src().is_none() && op.src().is_none())
+            && same_element
             && running.op.dst() == op.dst();
         fits.then_some(())?;
         if let Some(places) = parts.places {
@@ -220,7 +224,7 @@ impl Executable {
             map: &self.optimised.map,
             running: &mut self.optimised.plan,
             given: self.given.as_mut(),
-            places: match &mut self.backend {
+            places: match &self.backend {
                 Backend::Cuda(instance) => Some(instance.places()),
                 Backend::Cpu(_) => None,
             },

@@ -5,8 +5,11 @@ use std::sync::Arc;
 use graphfuse_plan::graph::{self, Attributes, Condition, Kind, MAX_DEPTH, Transfer};
 use graphfuse_plan::{Op, Plan, Waves};
 
+use smallvec::smallvec;
+
 use super::{Graph, Item, Level, Memory, Payload};
-use crate::check::Checker;
+use crate::check::{self, Checker};
+use crate::entry::Form;
 use crate::memory::Held;
 use crate::{
     Buffer, Device, Entry, Error, ErrorKind, Event, Kernel, Launch, Result, Signature, Table,
@@ -41,8 +44,25 @@ impl Work {
         Self { kind, item }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn entry(device: &Device, entry: Entry) -> Result<Self> {
+        // A buffer names its allocation, so its fill needs no checker unless it is to be refused.
+        match (check::shape(&entry)?, entry.0) {
+            (Some(op), Form::Fill { dst, .. }) if dst.require_usable(device, true).is_ok() => {
+                let place = dst.allocation.place;
+                let kind = Kind::Transfer(Transfer {
+                    op,
+                    dst: place,
+                    src: place,
+                });
+                let memory: Memory = smallvec![dst.allocation];
+                Ok(Self::new(kind, Payload::Ops, memory))
+            }
+            (_, form) => Self::any_entry(device, Entry(form)),
+        }
+    }
+
+    fn any_entry(device: &Device, entry: Entry) -> Result<Self> {
         let mut checker = checker(device);
         let kind = match checker.check(entry)? {
             Some(checked) => Kind::Transfer(Transfer {
@@ -93,7 +113,7 @@ impl Work {
         Ok(Self::new(Kind::Other("table".into()), payload, memory))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn kernel<S: Signature>(
         device: &Device,
         kernel: &Kernel<S>,

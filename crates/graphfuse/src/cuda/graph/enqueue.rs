@@ -18,7 +18,7 @@ impl Lane {
     pub fn enqueue(&self, Work { kind, item }: Work) -> Result<()> {
         let launches = match &item.payload {
             Payload::Table(table) => Launches::of_table(table),
-            _ => Launches::new(self.context, kind.ops(), false, Lowering::Fastest)?,
+            _ => Launches::new(self.context, kind.ops(), Lowering::Fastest)?,
         };
         let uses = Arc::new((item, launches));
         let (item, launches) = &*uses;

@@ -14,7 +14,7 @@ use super::lower::{Lowered, Style, lower};
 use super::params;
 use super::places::Places;
 use super::spot::Spot;
-use super::transfers::Launches;
+use super::transfers::{Launches, plain};
 use crate::cuda::{Command, Context, Exec, Lane, Lowering, Queue, keep_alive};
 use crate::graph::{Item, Payload, View};
 use crate::{Error, ErrorKind, Result};
@@ -39,7 +39,7 @@ pub(crate) enum Edit<'a> {
     Replace {
         node: &'a Node,
         item: &'a Item,
-        old: &'a Payload,
+        old: (&'a Kind, &'a Payload),
     },
     /// One of the optimiser's batches gets these entries.
     Fused(&'a dyn Fn() -> Cow<'a, [Op]>),
@@ -52,6 +52,8 @@ pub(crate) fn launched_in_capture() -> Error {
         "make it a child of the outer graph, or give another library its to_raw",
     )
 }
+
+const NEW_SHAPE: &str = "change a 2D shape, a node's kind or the number of launches";
 
 fn cannot(what: &str) -> Error {
     Error::plain(
@@ -207,7 +209,7 @@ impl Instance {
                 ) => &solid.layers,
                 (node, _) => node.kind.ops(),
             };
-            self.spoilt = self.set_ops(&at, ops, false, Lowering::OneKernel).is_err();
+            self.spoilt = self.set_ops(&at, ops, Lowering::OneKernel).is_err();
         }
         if self.spoilt {
             self.rebuild(view)
@@ -217,12 +219,12 @@ impl Instance {
     }
 
     #[inline]
-    pub fn places(&mut self) -> Places<'_> {
+    pub fn places(&self) -> Places<'_> {
         Places {
             context: self.context,
             exec: self.exec.raw,
             addresses: &self.lowered.addresses,
-            spots: &mut self.lowered.spots,
+            spots: &self.lowered.spots,
         }
     }
 
@@ -233,7 +235,7 @@ impl Instance {
             Edit::Enable(item, enabled) => self.enable(at, item, enabled),
             Edit::Replace { node, item, old } => self.replace(at, node, item, old),
             Edit::Fused(ops) => {
-                let outcome = self.change_ops(at, ops, false);
+                let outcome = self.change_ops(at, ops);
                 self.style.flexible |= outcome.is_err();
                 outcome
             }
@@ -247,7 +249,7 @@ impl Instance {
         match (&item.payload, spot(&mut self.lowered.spots, at)) {
             (Payload::Empty, _) => Ok(()),
             (Payload::Host(_), _) => self.set_node(at, &item.payload, enabled),
-            (_, Some(Spot::Launches { launches, .. })) if launches.has_fill_node() => Err(cannot(
+            (_, Some(spot)) if spot.has_fill_node() => Err(cannot(
                 "disable its own fill node, and keep the order through it,",
             )),
             (
@@ -268,14 +270,19 @@ impl Instance {
         }
     }
 
-    fn replace(&mut self, at: &NodePath, node: &Node, item: &Item, old: &Payload) -> Result<()> {
+    fn replace(
+        &mut self,
+        at: &NodePath,
+        node: &Node,
+        item: &Item,
+        (was, old): (&Kind, &Payload),
+    ) -> Result<()> {
+        if let Some(&mut Spot::Plain { node: raw, .. }) = spot(&mut self.lowered.spots, at) {
+            return self.set_plain(raw, was, &node.kind);
+        }
         match (&item.payload, old) {
-            (Payload::Ops, _) => self.change_ops(
-                at,
-                &|| node.kind.ops().into(),
-                matches!(node.kind, Kind::Transfer(_)),
-            ),
-            (Payload::Solid(solid), _) => self.change_ops(at, &|| solid.layers[..].into(), false),
+            (Payload::Ops, _) => self.change_ops(at, &|| node.kind.ops().into()),
+            (Payload::Solid(solid), _) => self.change_ops(at, &|| solid.layers[..].into()),
             (Payload::Table(table), _) => self.set_launches(at, Launches::of_table(table)),
             (Payload::Kernel(new), Payload::Kernel(old))
                 if !new.launch.has_attributes_of(&old.launch) =>
@@ -292,6 +299,20 @@ impl Instance {
                 ))
             }
             (payload, _) => self.set_node(at, payload, node.enabled),
+        }
+    }
+
+    fn set_plain(&self, node: CUgraphNode, old: &Kind, new: &Kind) -> Result<()> {
+        let [old, new] = [old, new].map(|kind| match kind.ops() {
+            [op] => plain(&self.lowered.addresses, op),
+            _ => None,
+        });
+        match (old, new) {
+            // SAFETY: callers have entered the context, and the node is this instance's.
+            (Some(old), Some(new)) if new.can_replace(&old) => unsafe {
+                new.replace(self.context, self.exec.raw, node)
+            },
+            _ => Err(cannot(NEW_SHAPE)),
         }
     }
 
@@ -314,61 +335,36 @@ impl Instance {
         }
     }
 
-    fn change_ops<'a>(
-        &mut self,
-        at: &NodePath,
-        ops: &dyn Fn() -> Cow<'a, [Op]>,
-        alone: bool,
-    ) -> Result<()> {
+    fn change_ops<'a>(&mut self, at: &NodePath, ops: &dyn Fn() -> Cow<'a, [Op]>) -> Result<()> {
         match spot(&mut self.lowered.spots, at) {
-            Some(Spot::Launches {
-                launches, outdated, ..
-            }) if launches.is_one_kernel() => {
-                if !std::mem::replace(outdated, true) {
+            Some(Spot::Launches(it)) if it.launches.is_one_kernel() => {
+                if !std::mem::replace(&mut it.outdated, true) {
                     self.outdated.push(at.clone());
                 }
                 Ok(())
             }
-            _ => self.set_ops(at, &ops(), alone, Lowering::Fastest),
+            _ => self.set_ops(at, &ops(), Lowering::Fastest),
         }
     }
 
-    fn set_ops(
-        &mut self,
-        at: &NodePath,
-        ops: &[Op],
-        alone: bool,
-        lowering: Lowering,
-    ) -> Result<()> {
-        let new = Launches::new(
-            self.context,
-            &self.lowered.addresses.ops(ops),
-            alone,
-            lowering,
-        )?;
+    fn set_ops(&mut self, at: &NodePath, ops: &[Op], lowering: Lowering) -> Result<()> {
+        let new = Launches::new(self.context, &self.lowered.addresses.ops(ops), lowering)?;
         self.set_launches(at, new)
     }
 
     fn set_launches(&mut self, at: &NodePath, new: Launches) -> Result<()> {
-        let Some(Spot::Launches {
-            nodes,
-            launches,
-            outdated,
-        }) = spot(&mut self.lowered.spots, at)
-        else {
+        let Some(Spot::Launches(it)) = spot(&mut self.lowered.spots, at) else {
             return Err(cannot("update a 3D copy, or a node that did nothing,"));
         };
         let commands = new.commands();
-        if !Command::can_replace_all(commands, launches.commands()) {
-            return Err(cannot(
-                "change a 2D shape, a node's kind or the number of launches",
-            ));
+        if !Command::can_replace_all(commands, it.launches.commands()) {
+            return Err(cannot(NEW_SHAPE));
         }
-        for (command, &node) in commands.iter().zip(&**nodes) {
+        for (command, &node) in commands.iter().zip(&it.nodes) {
             // SAFETY: callers have entered the context, and the node is this instance's.
             unsafe { command.replace(self.context, self.exec.raw, node) }?;
         }
-        (*launches, *outdated) = (new, false);
+        (it.launches, it.outdated) = (new, false);
         Ok(())
     }
 }

@@ -7,13 +7,13 @@
 use std::borrow::Cow;
 use std::sync::{Arc, LazyLock};
 
-use graphfuse_plan::graph::{Condition, Edge, Kind, Node};
+use graphfuse_plan::graph::{Condition, Edge, Kind, Node, Transfer};
 use graphfuse_plan::{NodeId, Op, order};
 use graphfuse_sys::*;
 
 use super::params;
-use super::spot::{Nodes, Spot};
-use super::transfers::{Launches, solid_params};
+use super::spot::{Launched, Spot};
+use super::transfers::{Launches, plain, solid_params};
 use crate::cuda::{Command, Context, LoadedFunction, Lowering, RawGraph, pointer};
 use crate::graph::{Addresses, Item, Payload, View};
 use crate::kernel::Call;
@@ -173,19 +173,20 @@ impl Lowerer {
         after: After<'_>,
         spot: &mut Spot,
     ) -> Result<CUgraphNode> {
+        let (node, item) = view.node(id);
         let end;
-        match view.node(id) {
-            (
-                Node { enabled: true, .. },
-                Some(Item {
-                    payload: Payload::Kernel(call),
-                    ..
-                }),
-            ) => {
-                end = self.kernel(call, after)?;
-                *spot = Spot::Node(end);
-            }
-            _ => (*spot, end) = self.any_node(view, id, after)?,
+        if let (true, Some(Payload::Kernel(call))) = (node.enabled, item.map(|it| &it.payload)) {
+            end = self.kernel(call, after)?;
+            *spot = Spot::Node(end);
+        } else if let Kind::Transfer(Transfer { op, .. }) = &node.kind
+            && self.lowering(node, item) == Lowering::Fastest
+            && let Some(command) = plain(&self.lowered.addresses, op)
+            && let Ok(node) = self.command(&command, after)
+        {
+            let is_fill = op.src().is_none();
+            (*spot, end) = (Spot::Plain { node, is_fill }, node);
+        } else {
+            (*spot, end) = self.any_node(view, id, after)?;
         }
         Ok(end)
     }
@@ -213,24 +214,19 @@ impl Lowerer {
         }
         let lowering = self.lowering(node, item);
         let (spot, end) = match (&node.kind, payload) {
-            (kind, Payload::Ops) => self.ops(
-                kind.ops(),
-                matches!(kind, Kind::Transfer(_)),
-                lowering,
-                after,
-            )?,
+            (kind, Payload::Ops) => self.ops(kind.ops(), lowering, after)?,
             (_, Payload::Solid(solid)) => {
                 let first = self.lowered.addresses.ops(&solid.layers[..1])[0];
                 let own = solid_params(solid, &first).filter(|_| lowering == Lowering::Fastest);
                 match own.and_then(|copy| self.solid(&copy, after).ok()) {
                     Some(node) => (Spot::Solid(node), node),
-                    None => self.ops(&solid.layers, false, lowering, after)?,
+                    None => self.ops(&solid.layers, lowering, after)?,
                 }
             }
             (_, Payload::Table(table)) => self.launches(Launches::of_table(table), after)?,
             (_, Payload::Child(_)) => {
                 let (spots, end) = self.inline(view.body(id, 0), after)?;
-                (Spot::Bodies(vec![spots]), end)
+                (Spot::Bodies([spots].into()), end)
             }
             (Kind::Conditional(it), &Payload::Conditional { value, .. }) => {
                 let bodies = (0..it.bodies.len()).map(|index| view.body(id, index));
@@ -332,7 +328,7 @@ impl Lowerer {
         })
     }
 
-    /// A disabled node becomes a kernel, which can be disabled: see [`Launches::has_fill_node`].
+    /// A disabled node becomes a kernel, which can be disabled: see [`Spot::has_fill_node`].
     fn lowering(&self, node: &Node, item: Option<&Item>) -> Lowering {
         let flexible = item.map_or(self.style.flexible, |item| item.flexible);
         match !node.enabled || flexible && !self.style.exported {
@@ -341,15 +337,9 @@ impl Lowerer {
         }
     }
 
-    fn ops(
-        &self,
-        ops: &[Op],
-        alone: bool,
-        lowering: Lowering,
-        after: After<'_>,
-    ) -> Result<(Spot, CUgraphNode)> {
+    fn ops(&self, ops: &[Op], lowering: Lowering, after: After<'_>) -> Result<(Spot, CUgraphNode)> {
         let ops = self.lowered.addresses.ops(ops);
-        let launches = Launches::new(self.context, &ops, alone, lowering)?;
+        let launches = Launches::new(self.context, &ops, lowering)?;
         if !matches!(
             launches.commands(),
             [Command::Fill(_) | Command::Copy { .. }]
@@ -359,7 +349,7 @@ impl Lowerer {
         // The driver's own nodes refuse some pitches, and a range merged from two allocations.
         self.launches(launches, after).or_else(|_| {
             self.launches(
-                Launches::new(self.context, &ops, false, Lowering::OneKernel)?,
+                Launches::new(self.context, &ops, Lowering::OneKernel)?,
                 after,
             )
         })
@@ -371,28 +361,21 @@ impl Lowerer {
     }
 
     fn launches(&self, launches: Launches, after: After<'_>) -> Result<(Spot, CUgraphNode)> {
-        let nodes = match launches.commands() {
-            [] => return Ok((Spot::Fixed, self.empty(after)?)),
-            [command] => Nodes::One(self.command(command, after)?),
-            [first, rest @ ..] => {
-                let mut nodes = vec![self.command(first, after)?];
-                for command in rest {
-                    nodes.push(
-                        self.command(command, After::new(after.graph, &nodes[nodes.len() - 1..]))?,
-                    );
-                }
-                Nodes::Many(nodes.into())
-            }
+        let [first, rest @ ..] = launches.commands() else {
+            return Ok((Spot::Fixed, self.empty(after)?));
         };
-        let (end, outdated) = (nodes[nodes.len() - 1], false);
-        Ok((
-            Spot::Launches {
-                nodes,
-                launches,
-                outdated,
-            },
-            end,
-        ))
+        let mut end = self.command(first, after)?;
+        let mut nodes = vec![end];
+        for command in rest {
+            end = self.command(command, After::new(after.graph, &[end]))?;
+            nodes.push(end);
+        }
+        let launched = Launched {
+            nodes,
+            launches,
+            outdated: false,
+        };
+        Ok((Spot::Launches(launched.into()), end))
     }
 
     fn solid(&self, copy: &CUDA_MEMCPY3D, after: After<'_>) -> Result<CUgraphNode> {
@@ -484,7 +467,7 @@ impl Lowerer {
             }
             all.push(spots);
         }
-        Ok((Spot::Bodies(all), node))
+        Ok((Spot::Bodies(all.into()), node))
     }
 
     fn setter(&mut self) -> Result<CUfunction> {

@@ -3,14 +3,13 @@
 //! Should the driver refuse, the caller makes an ordinary update, which explains a failure.
 #![allow(unsafe_code)]
 
-use std::mem::{MaybeUninit, replace};
+use std::mem::MaybeUninit;
 
-use graphfuse_plan::{NodeId, Op, Source};
+use graphfuse_plan::{NodeId, Op};
 use graphfuse_sys::{CUDA_KERNEL_NODE_PARAMS, CUgraphExec, CUgraphNode};
 
 use super::params;
-use super::spot::{Nodes, Spot};
-use super::transfers::Launches;
+use super::spot::Spot;
 use crate::Signature;
 use crate::cuda::{Command, Context, refuse_in_callback};
 use crate::graph::Addresses;
@@ -21,16 +20,16 @@ pub(crate) struct Places<'a> {
     pub(super) context: &'static Context,
     pub(super) exec: CUgraphExec,
     pub(super) addresses: &'a Addresses,
-    pub(super) spots: &'a mut [Spot],
+    pub(super) spots: &'a [Spot],
 }
 
 impl Places<'_> {
     /// `None` if the node was left out.
     pub fn body(self, id: NodeId, index: usize) -> Option<Self> {
-        let Spot::Bodies(bodies) = &mut self.spots[id.index()] else {
+        let Spot::Bodies(bodies) = &self.spots[id.index()] else {
             return None;
         };
-        let spots = &mut bodies[index][..];
+        let spots = &bodies[index][..];
         Some(Self { spots, ..self })
     }
 
@@ -82,32 +81,20 @@ impl Places<'_> {
         unsafe { driver.cuGraphExecKernelNodeSetParams_v1(self.exec, node, params) }.ok()
     }
 
-    /// Gives the value of `op` to a node that is the driver's own fill of the same bytes.
+    /// Gives `op` to a node that is the driver's own fill of the same bytes, with the same element size.
     #[inline(always)]
     pub fn set_value(self, id: NodeId, op: &Op) -> Option<()> {
-        let Spot::Launches {
-            launches: Launches::Plain(Command::Fill(fill)),
-            nodes: Nodes::One(node),
-            ..
-        } = &mut self.spots[id.index()]
-        else {
+        let (Spot::Plain { node, .. }, Some(Command::Fill(fill)), true) = (
+            &self.spots[id.index()],
+            Command::plain(&op.flattened()),
+            self.addresses.is_empty(),
+        ) else {
             return None;
-        };
-        let value = match op.source() {
-            Source::Value {
-                value,
-                element_size,
-            } if fill.element_size == u32::from(element_size) => value as u32,
-            _ => return None,
         };
         // The call names its context, so none is entered.
         refuse_in_callback().ok()?;
-        let (Context { driver, raw, .. }, old) = (self.context, replace(&mut fill.value, value));
+        let Context { driver, raw, .. } = self.context;
         // SAFETY: the node is this instance's, and the driver copies the parameters.
-        if unsafe { driver.cuGraphExecMemsetNodeSetParams(self.exec, *node, fill, *raw) }.is_err() {
-            fill.value = old;
-            return None;
-        }
-        Some(())
+        unsafe { driver.cuGraphExecMemsetNodeSetParams(self.exec, *node, &fill, *raw) }.ok()
     }
 }

@@ -6,56 +6,38 @@ use graphfuse_sys::CUDA_MEMCPY3D;
 use crate::Result;
 use crate::cuda::command::{MAX_PITCH, copy_params};
 use crate::cuda::{Command, Context, Lowering, Program};
-use crate::graph::Solid;
+use crate::graph::{Addresses, Solid};
 
 /// Commands to run one after another, and the table that they read.
 pub(super) enum Launches {
-    /// A node of the driver's.
-    Plain(Command),
-    Program(Box<Program>),
+    Program(Program),
     /// A table's, which holds what they read.
     Borrowed(Box<[Command]>),
 }
 
 impl Launches {
-    /// `alone` says that the user added the one op as a node, which then stays the driver's own.
-    #[inline]
-    pub fn new(
-        context: &'static Context,
-        ops: &[Op],
-        alone: bool,
-        lowering: Lowering,
-    ) -> Result<Self> {
-        if let ([op], true, Lowering::Fastest) = (ops, alone, lowering)
-            && let Some(command) = Command::plain(&op.flattened())
-        {
-            return Ok(Self::Plain(command));
-        }
-        let program = Program::in_graph(context, ops, lowering)?;
-        Ok(Self::Program(program.into()))
+    pub fn new(context: &'static Context, ops: &[Op], lowering: Lowering) -> Result<Self> {
+        Program::in_graph(context, ops, lowering).map(Self::Program)
     }
 
     #[inline]
     pub fn commands(&self) -> &[Command] {
         match self {
-            Self::Plain(command) => std::slice::from_ref(command),
             Self::Program(program) => &program.commands,
             Self::Borrowed(commands) => commands,
         }
-    }
-
-    /// Such a node must never be disabled: driver 580 then lets the nodes after it start before those
-    /// before it have ended. Disabled kernels and copies keep their order.
-    pub fn has_fill_node(&self) -> bool {
-        self.commands()
-            .iter()
-            .any(|it| matches!(it, Command::Fill(_)))
     }
 
     /// Whether any fills and copies at all can take its place.
     pub fn is_one_kernel(&self) -> bool {
         matches!(self.commands(), [Command::Kernel { .. }])
     }
+}
+
+/// The driver's own node for an op that the user added as a node, if there is one for it.
+#[inline]
+pub(super) fn plain(addresses: &Addresses, op: &Op) -> Option<Command> {
+    Command::plain(&addresses.ops(std::slice::from_ref(op))[0].flattened())
 }
 
 /// The copy as the driver's own node, if there is one for it. `first` is its first layer, relocated.
