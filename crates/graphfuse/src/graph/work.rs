@@ -47,19 +47,16 @@ impl Work {
     #[inline(always)]
     pub fn entry(device: &Device, entry: Entry) -> Result<Self> {
         // A buffer names its allocation, so its fill needs no checker unless it is to be refused.
-        match (check::shape(&entry)?, entry.0) {
-            (Some(op), Form::Fill { dst, .. }) if dst.require_usable(device, true).is_ok() => {
-                let place = dst.allocation.place;
-                let kind = Kind::Transfer(Transfer {
-                    op,
-                    dst: place,
-                    src: place,
-                });
-                let memory: Memory = smallvec![dst.allocation];
-                Ok(Self::new(kind, Payload::Ops, memory))
-            }
-            (_, form) => Self::any_entry(device, Entry(form)),
+        if matches!(&entry.0, Form::Fill { dst, .. } if dst.require_usable(device, true).is_ok())
+            && let Some(op) = check::shape(&entry)?
+            && let Form::Fill { dst: window, .. } = entry.0
+        {
+            let (dst, src) = (window.allocation.place, window.allocation.place);
+            let memory: Memory = smallvec![window.allocation];
+            let kind = Kind::Transfer(Transfer { op, dst, src });
+            return Ok(Self::new(kind, Payload::Ops, memory));
         }
+        Self::any_entry(device, entry)
     }
 
     fn any_entry(device: &Device, entry: Entry) -> Result<Self> {
