@@ -78,7 +78,7 @@ pub(super) fn kernel(call: &Call, kernel_params: *mut *mut c_void) -> CUDA_KERNE
 }
 
 /// The start of `params`, which is all that the first forms of the driver's calls take. Those are
-/// some 25 ns quicker than the forms that `cuda.h` now gives.
+/// 10 to 25 ns quicker than the forms that `cuda.h` now gives.
 #[inline(always)]
 pub(super) fn first_form(params: &CUDA_KERNEL_NODE_PARAMS) -> *const CUDA_KERNEL_NODE_PARAMS_v1 {
     ptr::from_ref(params).cast()
