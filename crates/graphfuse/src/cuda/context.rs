@@ -21,6 +21,8 @@ pub(crate) struct Context {
     pub device: CUdevice,
     pub ordinal: u32,
     pub name: String,
+    /// Of its compute capability.
+    pub(super) major: i32,
     /// For uploads, downloads and zeroing, each of which is waited for at once.
     pub(super) service: CUstream,
     pub(super) kernels: Kernels,
@@ -144,10 +146,13 @@ impl Context {
         let driver = driver()?;
         let (mut device, mut raw, mut service, mut name) =
             (0, CUcontext::NULL, CUstream::NULL, [0u8; 256]);
+        let mut major = 0;
         // SAFETY: the pointers are valid, and the name has the room that we state.
         unsafe {
             driver.cuDeviceGet(&mut device, ordinal as i32)?;
             driver.cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32 - 1, device)?;
+            let asked = CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
+            driver.cuDeviceGetAttribute(&mut major, asked, device)?;
             driver.cuDevicePrimaryCtxRetain(&mut raw, device)?;
             Entered::new(driver, raw)?
                 .relax()?
@@ -162,6 +167,7 @@ impl Context {
                 .unwrap_or_default()
                 .to_string_lossy()
                 .into(),
+            major,
             service,
             kernels: Kernels::default(),
             lanes: Mutex::default(),

@@ -27,10 +27,7 @@ pub(crate) struct LoadedFunction {
 impl Context {
     /// The 90 of `sm_90`.
     pub fn architecture(&self) -> Result<i32> {
-        Ok(
-            10 * self.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
-                + self.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
-        )
+        Ok(10 * self.major + self.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?)
     }
 }
 

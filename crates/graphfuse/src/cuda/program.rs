@@ -4,7 +4,6 @@
 use bytemuck::{Pod, Zeroable, bytes_of, cast_slice};
 use graphfuse_plan::cost::CostModel;
 use graphfuse_plan::{Op, Waves};
-use graphfuse_sys::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
 
 use super::command::Command;
 use super::context::Context;
@@ -71,7 +70,7 @@ impl Program {
         waves: &Waves,
         lowering: Lowering,
     ) -> Result<Self> {
-        let room = match context.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? {
+        let room = match context.major {
             7.. => WIDE_PIECES,
             _ => INLINE_PIECES,
         };
