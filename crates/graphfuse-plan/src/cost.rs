@@ -168,8 +168,7 @@ impl CostModel {
     pub(crate) fn fitted_to(&self, plan: &Plan) -> Self {
         let ops = plan.nodes.iter().flat_map(|node| node.kind.ops());
         let large = ops.filter(|op| op.dst().bytes() >= 64 << 10);
-        let sides = large.flat_map(|op| std::iter::once(op.dst()).chain(op.src()));
-        let distinct: HashSet<_> = sides.collect();
+        let distinct: HashSet<_> = large.flat_map(Op::sides).collect();
         let bytes = (distinct.iter()).fold(0u64, |sum, it| sum.saturating_add(it.bytes()));
         Self {
             overflows_cache: self.overflows_cache || bytes > self.cache_bytes,

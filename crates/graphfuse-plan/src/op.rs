@@ -120,6 +120,11 @@ impl Op {
         }
     }
 
+    /// The bytes written and, for a copy, those read.
+    pub fn sides(&self) -> impl Iterator<Item = Region> + use<> {
+        std::iter::once(self.dst()).chain(self.src())
+    }
+
     /// The same work with each side's first address sent through `place`.
     ///
     /// `None` if a new address breaks a fill's alignment or leaves the address space.

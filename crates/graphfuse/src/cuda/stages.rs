@@ -31,7 +31,7 @@ pub(super) fn as_pair(
     let stays_plain = (ops.len() == 1 && lowering == Lowering::Fastest)
         && plain_if_faster(context, &ops[0], true).is_some();
     // Over the bus, more than a few single bytes are slow.
-    let mut sides = ops.iter().flat_map(sides);
+    let mut sides = ops.iter().flat_map(Op::sides);
     let crosses = pair.blocks() > 2 && sides.any(|side| is_remote(context, side));
     (!stays_plain && !crosses).then_some(pair)
 }
@@ -93,10 +93,10 @@ fn plain_if_faster(context: &Context, op: &Op, alone: bool) -> Option<Command> {
     let op = op.flattened();
     let crosses = || {
         (may_cross && op.src().is_some() && op.dst().row() >= 512)
-            && sides(&op).any(|side| is_remote(context, side))
+            && op.sides().any(|side| is_remote(context, side))
     };
     let is_faster = alone && suits_the_driver(&op) || crosses();
-    (is_faster && sides(&op).all(|side| context.is_in_one_allocation(side)))
+    (is_faster && op.sides().all(|side| context.is_in_one_allocation(side)))
         .then(|| Command::plain(&op))?
 }
 
@@ -119,10 +119,6 @@ fn suits_the_driver(op: &Op) -> bool {
         Some(_) if aligned && dst.rows() == 1 => dst.bytes() <= 256 << 20,
         Some(_) => few_rows && dst.bytes() <= 64 << 10,
     }
-}
-
-fn sides(op: &Op) -> impl Iterator<Item = Region> + use<> {
-    std::iter::once(op.dst()).chain(op.src())
 }
 
 fn is_remote(context: &Context, side: Region) -> bool {

@@ -119,6 +119,7 @@ impl Launch {
     }
 
     /// Whether the driver can make one node into the other without instantiating it again.
+    #[inline]
     pub(crate) fn has_attributes_of(&self, other: &Self) -> bool {
         (self.cluster, self.cooperative, self.priority)
             == (other.cluster, other.cooperative, other.priority)
@@ -126,7 +127,7 @@ impl Launch {
 
     #[inline]
     pub(crate) fn has_attributes(&self) -> bool {
-        self.cluster.is_some() || self.cooperative || self.priority != 0
+        !self.has_attributes_of(&Self::new(1, 1))
     }
 
     #[inline]
