@@ -136,7 +136,7 @@ pub fn shapes() -> Vec<Case> {
             }));
         }
     }
-    // Unlike values keep the table from being packed.
+    // Unlike values make the records of a packed table wider.
     cases.push(case("fill-mix-values-1KiB", move || {
         let mut plan = apart(&many(262_144, KIB), false, 0);
         for (value, op) in (0..).zip(&mut plan.ops) {

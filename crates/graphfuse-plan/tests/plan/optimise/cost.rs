@@ -55,7 +55,9 @@ fn the_saving_is_within_30_percent_of_the_recorded_one() {
 fn the_saving_follows_the_cache_and_the_kernels_between() {
     const MIB: u64 = 1 << 20;
     let recorded = [
+        // Not timed in this form: it is a transformer's training step, over its 37 tiny fills.
         (16, false, 1, 4, 1.77),
+        (16, false, 1, 4, 1.52),
         (1, false, 1, 4, 0.82),
         (1, false, 1, 256, 0.65),
         (16, false, 1, 256, 1.36),
