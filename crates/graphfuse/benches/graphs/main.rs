@@ -3,35 +3,16 @@
 #![allow(unsafe_code)]
 
 mod raw;
+mod shapes;
 
 use std::process::Command;
 use std::time::Instant;
 
-use graphfuse::{Buffer, Device, Executable, Graph, InOut, Kernel, Launch, Module, Node};
+use graphfuse::{Device, Executable, Launch};
 use raw::Raw;
+use shapes::{BLOCK, Bench, Shape, VALUE, WORDS};
 
 type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
-
-const PTX: &str = include_str!("../../tests/device/graphs/kernels.ptx");
-/// Every fill and kernel works on this many words, a kernel in one block.
-const WORDS: usize = 1024;
-const LANES: usize = 8;
-const BLOCK: u32 = 1024;
-const VALUE: u32 = 0x0102_0304;
-
-#[derive(Clone, Copy, PartialEq)]
-enum Shape {
-    /// Kernels on one buffer.
-    Dependent,
-    /// Kernels, each on its own buffer.
-    Independent,
-    /// Kernels that take turns on a few buffers.
-    Interleaved,
-    /// A fill and a kernel on each buffer.
-    Pairs,
-    /// A fill of each buffer.
-    Fills,
-}
 
 const SHAPES: [Shape; 4] = [
     Shape::Dependent,
@@ -41,106 +22,6 @@ const SHAPES: [Shape; 4] = [
 ];
 /// The argument with which it runs itself, before a shape's index and a number of nodes.
 const ONCE: &str = "--build-once";
-
-impl Shape {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Dependent => "dependent kernels",
-            Self::Independent => "independent kernels",
-            Self::Interleaved => "kernels on 8 buffers in turn",
-            Self::Pairs => "nodes of (fill, kernel)",
-            Self::Fills => "fills",
-        }
-    }
-
-    /// Whether graphfuse is left to find its edges. Any other shape is given as a chain, as by a capture.
-    fn is_inferred(self) -> bool {
-        matches!(self, Self::Dependent | Self::Interleaved)
-    }
-
-    /// Each step's buffer, and whether it has a fill and a kernel.
-    fn steps(self, nodes: usize) -> impl Iterator<Item = (usize, bool, bool)> {
-        let count = if self == Self::Pairs {
-            nodes / 2
-        } else {
-            nodes
-        };
-        (0..count).map(move |step| match self {
-            Self::Dependent => (0, false, true),
-            Self::Independent => (step, false, true),
-            Self::Interleaved => (step % LANES, false, true),
-            Self::Pairs => (step, true, true),
-            Self::Fills => (step, true, false),
-        })
-    }
-}
-
-struct Bench {
-    device: Device,
-    bump: Kernel<(InOut<u32>, u32, u32)>,
-    pool: Buffer<u32>,
-    /// With gaps between them, so that fills do not merge.
-    parts: Vec<Buffer<u32>>,
-}
-
-impl Bench {
-    fn new(device: Device, parts: usize) -> Outcome<Self> {
-        let bump = Module::from_ptx(PTX)
-            .kernel::<(InOut<u32>, u32, u32)>("bump")
-            .require("n is within x", |_, (x, n, _)| n as usize <= x.len())
-            .cpu(|_, _| unreachable!("the CPU only builds"));
-        // SAFETY: it touches `n` elements.
-        let bump = unsafe { bump.declare(&device) }?;
-        let pool = device.alloc(parts * (WORDS + 64))?;
-        let part = |index| pool.slice(index * (WORDS + 64)..index * (WORDS + 64) + WORDS);
-        let parts = (0..parts).map(part).collect::<Result<_, _>>()?;
-        Ok(Self {
-            device,
-            bump,
-            pool,
-            parts,
-        })
-    }
-
-    /// With `chained`, an edge joins each node to the last, as in a capture. Also gives the last node.
-    fn graph(
-        &self,
-        shape: Shape,
-        nodes: usize,
-        chained: bool,
-        optimise: bool,
-    ) -> Outcome<(Graph, Node)> {
-        let (mut graph, mut last) = (self.device.graph(), None);
-        graph.optimise(optimise);
-        for (part, with_fill, with_kernel) in shape.steps(nodes) {
-            let x = &self.parts[part];
-            let fill = with_fill.then(|| graph.fill(x, VALUE));
-            let kernel = with_kernel
-                .then(|| graph.kernel(&self.bump, Launch::new(1, BLOCK), (x, WORDS as u32, 1)));
-            for node in fill.into_iter().chain(kernel) {
-                let node = node?;
-                if let Some(last) = last.replace(node).filter(|_| chained) {
-                    graph.edge(last, node)?;
-                }
-            }
-        }
-        Ok((graph, last.ok_or("no nodes")?))
-    }
-
-    fn built(&self, shape: Shape, nodes: usize, optimise: bool) -> Outcome<(Executable, Node)> {
-        let (graph, last) = self.graph(shape, nodes, !shape.is_inferred(), optimise)?;
-        Ok((graph.build()?, last))
-    }
-
-    fn chain<'a>(&self, raw: &'a Raw, shape: Shape, nodes: usize) -> Outcome<raw::Chain<'a>> {
-        let mut chain = raw.chain()?;
-        for (part, with_fill, with_kernel) in shape.steps(nodes) {
-            let lane = if shape.is_inferred() { part } else { 0 };
-            chain.add(lane, self.parts[part].address(), with_fill, with_kernel)?;
-        }
-        Ok(chain)
-    }
-}
 
 /// The microseconds that `work` takes, without those of dropping its result.
 fn micros<T>(work: impl FnOnce() -> Outcome<T>) -> Outcome<f64> {
@@ -182,7 +63,9 @@ fn race<const N: usize>(
 /// Prints the microseconds of one build for the CPU.
 fn build_once(shape: Shape, nodes: usize) -> Outcome {
     let bench = Bench::new(Device::cpu(), nodes)?;
-    let time = micros(|| Ok(bench.graph(shape, nodes, false, true)?.0.build()?))?;
+    let mut recipe = shape.of(nodes);
+    recipe.chained = false;
+    let time = micros(|| bench.built(&recipe, true))?;
     println!("{time}");
     Ok(())
 }
@@ -212,93 +95,74 @@ fn on_the_host() -> Outcome {
 
 fn launching_and_updating(bench: &Bench, raw: &Raw) -> Outcome {
     println!("\n| µs for each | driver | graphfuse | ratio |\n|---|---|---|---|");
-    let (stream, x) = (bench.device.default_stream()?, &bench.parts[0]);
-    for (name, shape, nodes, updates, launches) in [
-        ("launch 1 kernel", Shape::Dependent, 1, false, true),
-        ("launch 100 kernels", Shape::Dependent, 100, false, true),
-        (
-            "update a kernel's value and launch it",
-            Shape::Dependent,
-            1,
-            true,
-            true,
-        ),
-        (
-            "update a fill's value and launch it",
-            Shape::Fills,
-            1,
-            true,
-            true,
-        ),
-        (
-            "update 1 of 100 kernels and launch them",
-            Shape::Dependent,
-            100,
-            true,
-            true,
-        ),
-        (
-            "update a kernel's value, alone",
-            Shape::Dependent,
-            1,
-            true,
-            false,
-        ),
-        ("update a fill's value, alone", Shape::Fills, 1, true, false),
-    ] {
-        // Where an instance lies in memory moves its times by a few percent, so several are made and kept.
-        let (mut all, mut kept) = (Vec::new(), Vec::new());
-        for _ in 0..15 {
-            let (mut chain, (mut step, node)) = (
-                bench.chain(raw, shape, nodes)?,
-                bench.built(shape, nodes, true)?,
-            );
-            chain.instantiate()?;
-            let theirs = |k: u32| {
-                match shape {
-                    _ if !updates => {}
-                    Shape::Fills => chain.set_last_fill(x.address(), VALUE + k)?,
-                    _ => chain.set_last_kernel(x.address(), k)?,
-                }
-                if launches { chain.launch() } else { Ok(()) }
-            };
-            let mut ours = |k: u32| {
-                match shape {
-                    _ if !updates => {}
-                    Shape::Fills => _ = step.fill(node, x, VALUE + k)?,
-                    _ => {
-                        _ = step.kernel(
-                            node,
-                            &bench.bump,
-                            Launch::new(1, BLOCK),
-                            (x, WORDS as u32, k),
-                        )?
-                    }
-                }
-                Ok(if launches {
-                    step.launch_on(stream)
-                } else {
-                    Ok(())
-                }?)
-            };
-            let calls = if nodes == 1 { 1000 } else { 20 };
-            let times = race(
-                15,
-                [
-                    &mut || each(calls, theirs, || raw.synchronize()),
-                    &mut || each(calls, &mut ours, || Ok(stream.synchronize()?)),
-                ],
-            )?;
-            all.push(times);
-            kept.push((chain, step));
-        }
-        all.sort_by(|a, b| (a[1] / a[0]).total_cmp(&(b[1] / b[0])));
-        let [theirs, ours] = all[all.len() / 2];
-        println!(
-            "| {name} | {theirs:.3} | {ours:.3} | {:.3} |",
-            ours / theirs
-        );
+    timed_calls::<false, false, true>(bench, raw, "launch 100 kernels", 100)?;
+    timed_calls::<false, true, true>(bench, raw, "update one of them and launch", 100)?;
+    timed_calls::<false, false, true>(bench, raw, "launch 1 kernel", 1)?;
+    timed_calls::<false, true, true>(bench, raw, "update its value and launch", 1)?;
+    timed_calls::<false, true, false>(bench, raw, "update its value, alone", 1)?;
+    timed_calls::<true, true, true>(bench, raw, "update a lone fill's value and launch", 1)?;
+    timed_calls::<true, true, false>(bench, raw, "update that value, alone", 1)
+}
+
+/// The flags are constants, so that neither side's loop holds anything but its calls.
+fn timed_calls<const FILLS: bool, const UPDATES: bool, const LAUNCHES: bool>(
+    bench: &Bench,
+    raw: &Raw,
+    name: &str,
+    nodes: usize,
+) -> Outcome {
+    let recipe = if FILLS {
+        Shape::Fills
+    } else {
+        Shape::Dependent
     }
+    .of(nodes);
+    let (x, address) = (&bench.parts[0], bench.parts[0].address());
+    // Where an instance lies in memory moves its times by a few percent, and so does its stream.
+    // So several are made and kept.
+    let (mut all, mut kept) = (Vec::new(), Vec::new());
+    for _ in 0..if nodes == 1 { 31 } else { 15 } {
+        let graph = raw.graph(&recipe.steps, &recipe.waits())?.instantiate()?;
+        let (mut step, node) = bench.built(&recipe, true)?;
+        let (raw_stream, stream) = (raw.stream()?, bench.device.stream()?);
+        let theirs = |k: u32| {
+            if UPDATES && FILLS {
+                graph.set_last_fill(address, VALUE + k)?;
+            } else if UPDATES {
+                graph.set_last_kernel(address, k)?;
+            }
+            if LAUNCHES {
+                graph.launch(raw_stream)?;
+            }
+            Ok(())
+        };
+        let mut ours = |k: u32| {
+            if UPDATES && FILLS {
+                step.fill(node, x, VALUE + k)?;
+            } else if UPDATES {
+                step.kernel(node, &bench.bump, Launch::new(1, BLOCK), (x, WORDS, k))?;
+            }
+            if LAUNCHES {
+                step.launch_on(&stream)?;
+            }
+            Ok(())
+        };
+        let calls = if nodes == 1 { 1000 } else { 20 };
+        all.push(race(
+            15,
+            [
+                &mut || each(calls, theirs, || raw.synchronize(raw_stream)),
+                &mut || each(calls, &mut ours, || Ok(stream.synchronize()?)),
+            ],
+        )?);
+        kept.push((graph, step, stream));
+    }
+    all.sort_by(|a, b| (a[1] / a[0]).total_cmp(&(b[1] / b[0])));
+    let [theirs, ours] = all[all.len() / 2];
+    println!(
+        "| {name} | {theirs:.3} | {ours:.3} | {:.3} |",
+        ours / theirs
+    );
     Ok(())
 }
 
@@ -306,35 +170,34 @@ fn building(bench: &Bench, raw: &Raw) -> Outcome {
     println!(
         "\n| adding and instantiating, ms | driver | optimiser off | optimiser on |\n|---|---|---|---|"
     );
-    for (shape, nodes) in [
-        (Shape::Dependent, 100),
-        (Shape::Dependent, 1000),
-        (Shape::Dependent, 10_000),
-        (Shape::Interleaved, 100),
-        (Shape::Interleaved, 10_000),
-        (Shape::Independent, 10_000),
-        (Shape::Pairs, 10_000),
-        (Shape::Fills, 10_000),
+    for shape in [
+        Shape::Dependent,
+        Shape::Layers,
+        Shape::Interleaved,
+        Shape::Tangled,
+        Shape::Independent,
+        Shape::Pairs,
+        Shape::Fills,
     ] {
-        let theirs = || {
-            bench
-                .chain(raw, shape, nodes)
-                .and_then(|mut chain| chain.instantiate().map(|()| chain))
-        };
-        let ours = |optimise| micros(|| bench.built(shape, nodes, optimise));
-        let [theirs, off, on] = race(
-            (40_000 / nodes).max(20) + 1,
-            [&mut || micros(theirs), &mut || ours(false), &mut || {
-                ours(true)
-            }],
-        )?
-        .map(|it| it / 1e3);
-        let name = shape.name();
-        println!(
-            "| {nodes} {name} | {theirs:.2} | {off:.2} ({:.2}×) | {on:.2} ({:.2}×) |",
-            off / theirs,
-            on / theirs
-        );
+        for nodes in [100, 10_000] {
+            let recipe = shape.of(nodes);
+            let waits = recipe.waits();
+            let theirs = || raw.graph(&recipe.steps, &waits)?.instantiate();
+            let ours = |optimise| micros(|| bench.built(&recipe, optimise));
+            let [theirs, off, on] = race(
+                (40_000 / nodes).max(20) + 1,
+                [&mut || micros(theirs), &mut || ours(false), &mut || {
+                    ours(true)
+                }],
+            )?
+            .map(|it| it / 1e3);
+            let name = shape.name();
+            println!(
+                "| {nodes} {name} | {theirs:.3} | {off:.3} ({:.2}×) | {on:.3} ({:.2}×) |",
+                off / theirs,
+                on / theirs
+            );
+        }
     }
 
     println!(
@@ -342,14 +205,16 @@ fn building(bench: &Bench, raw: &Raw) -> Outcome {
     );
     let host = Bench::new(Device::cpu(), 10_000)?;
     for shape in SHAPES {
+        let mut recipe = shape.of(10_000);
+        recipe.chained = true;
+        let waits = recipe.waits();
         let mut theirs = || {
-            bench
-                .chain(raw, shape, 10_000)
-                .and_then(|mut chain| micros(|| chain.instantiate()))
+            let graph = raw.graph(&recipe.steps, &waits)?;
+            micros(|| graph.instantiate())
         };
         let mut ours = || {
-            host.graph(shape, 10_000, true, true)
-                .and_then(|(graph, _)| micros(|| Ok(graph.build()?)))
+            let graph = host.graph(&recipe, true)?.0;
+            micros(|| Ok(graph.build()?))
         };
         let [theirs, ours] = race(5, [&mut theirs, &mut ours])?;
         println!(
@@ -374,8 +239,8 @@ fn optimising(bench: &Bench) -> Outcome {
         (Shape::Dependent, 256),
     ] {
         let (mut before, mut after) = (
-            bench.built(shape, nodes, false)?.0,
-            bench.built(shape, nodes, true)?.0,
+            bench.built(&shape.of(nodes), false)?.0,
+            bench.built(&shape.of(nodes), true)?.0,
         );
         let start = Vec::from_iter(0..bench.pool.len() as u32);
         let output = |step: &mut Executable| {
@@ -407,7 +272,8 @@ fn main() -> Outcome {
     match Device::cuda(0) {
         Ok(device) => {
             println!("{}", device.name());
-            let (bench, raw) = (Bench::new(device, 10_000)?, Raw::new()?);
+            let bench = Bench::new(device, 20_002)?;
+            let raw = Raw::new(&bench)?;
             launching_and_updating(&bench, &raw)?;
             optimising(&bench)?;
             building(&bench, &raw)?;
