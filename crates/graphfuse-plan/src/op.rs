@@ -101,21 +101,24 @@ impl Op {
         Some(self.src_or_value * repeat)
     }
 
+    /// Gives a fill another value, of which it keeps the low bytes that fit. A copy stays as it is.
+    #[inline]
+    pub fn set_value(&mut self, value: u64) {
+        if self.element_size != 0 {
+            self.src_or_value = value & largest_value(self.element_size.into());
+        }
+    }
+
     /// The same work as one long row, if no side has gaps.
     #[inline]
     pub fn flattened(self) -> Self {
         if !self.dst.is_contiguous() || self.src().is_some_and(|src| !src.is_contiguous()) {
             return self;
         }
-        let row = self.dst.bytes();
+        let dst = self.dst.flattened();
         Self {
-            dst: Region {
-                row,
-                rows: 1,
-                pitch: row,
-                ..self.dst
-            },
-            src_pitch: if self.element_size == 0 { row } else { 0 },
+            dst,
+            src_pitch: if self.element_size == 0 { dst.row } else { 0 },
             ..self
         }
     }

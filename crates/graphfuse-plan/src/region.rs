@@ -78,10 +78,28 @@ impl Region {
         self.pitch == self.row
     }
 
+    /// The same bytes, as one long row if there are no gaps.
+    #[inline]
+    #[must_use]
+    pub fn flattened(self) -> Self {
+        if self.rows == 1 || !self.is_contiguous() {
+            return self;
+        }
+        let row = self.bytes();
+        Self {
+            row,
+            rows: 1,
+            pitch: row,
+            ..self
+        }
+    }
+
     /// Whether the two regions share a byte. Exact, in time logarithmic in the pitches.
     #[inline]
     pub fn overlaps(&self, other: &Self) -> bool {
-        self.start < other.end() && other.start < self.end() && self.rows_meet(other)
+        self.start < other.end()
+            && other.start < self.end()
+            && (self.is_contiguous() && other.is_contiguous() || self.rows_meet(other))
     }
 
     /// Whether every byte of `other` is in this region. It may miss a cover between regions whose
@@ -120,9 +138,6 @@ impl Region {
     }
 
     fn rows_meet(&self, other: &Self) -> bool {
-        if self.is_contiguous() && other.is_contiguous() {
-            return true;
-        }
         // Only the rows `first..=last` reach into the other's span. There, the other region is the
         // same as its endless repetition, so the question is one of remainders.
         let first = (other.start + 1)

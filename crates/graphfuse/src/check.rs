@@ -5,7 +5,7 @@ use std::sync::Arc;
 use graphfuse_plan::rules::{self, Rule, Violation};
 use graphfuse_plan::{Op, Region};
 
-use crate::entry::Form;
+use crate::entry::{Form, Repeat};
 use crate::graph::Memory;
 use crate::memory::{Allocation, Held, Window};
 use crate::{Device, Entry, Error, Result};
@@ -196,6 +196,21 @@ pub(crate) fn read_only() -> Violation {
         "is read-only memory",
         "write to other memory, or wrap this with Access::ReadWrite",
     )
+}
+
+/// A buffer names its allocation, so it needs no [`Checker`] unless it is empty or to be refused.
+#[inline(always)]
+pub(crate) fn plain_fill(device: &Device, dst: &Window, repeat: Repeat) -> Option<Op> {
+    dst.require_usable(device, true).ok()?;
+    Op::fill(dst.region()?, repeat.value, repeat.period.try_into().ok()?)
+}
+
+/// As [`plain_fill`].
+#[inline]
+pub(crate) fn plain_copy(device: &Device, dst: &Window, src: &Window) -> Option<Op> {
+    dst.require_usable(device, true).ok()?;
+    src.require_usable(device, false).ok()?;
+    (typed_copy(dst, src).ok()?).filter(|op| rules::check_apart(op).is_ok())
 }
 
 /// Applies the rules that need no knowledge of memory, but for a copy's overlap.

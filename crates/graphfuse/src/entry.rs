@@ -109,16 +109,16 @@ impl Repeat {
 impl Entry {
     /// Sets every byte to zero.
     pub fn zero<T: Pod>(dst: impl AsRef<Buffer<T>>) -> Self {
-        Self::repeating(dst.as_ref(), Repeat::zero::<T>())
+        Self::repeating(&dst.as_ref().window, Repeat::zero::<T>())
     }
 
     /// Sets every element to `value`, which has 1, 2, 4 or 8 bytes or repeats such a run of bytes.
     pub fn fill<T: Pod>(dst: impl AsRef<Buffer<T>>, value: T) -> Self {
-        Self::repeating(dst.as_ref(), Repeat::of(&value))
+        Self::repeating(&dst.as_ref().window, Repeat::of(&value))
     }
 
-    pub(crate) fn repeating<T: Pod>(dst: &Buffer<T>, Repeat { value, period }: Repeat) -> Self {
-        let dst = dst.window.clone();
+    pub(crate) fn repeating(dst: &Window, Repeat { value, period }: Repeat) -> Self {
+        let dst = dst.clone();
         Self(Form::Fill { dst, value, period })
     }
 

@@ -129,8 +129,8 @@ fn list_events(before: &Plan, map: &Map, segment: &Segment, events: &mut Vec<Eve
             _ => None,
         };
         if let Some(accesses) = declared {
-            note(Use::Read, &accesses.reads);
-            note(Use::Touch, &accesses.writes);
+            note(Use::Read, accesses.reads());
+            note(Use::Touch, accesses.writes());
         }
         for op in before[node].kind.ops() {
             note(Use::Read, op.src().as_slice());

@@ -118,10 +118,9 @@ pub struct Opaque {
 /// A promise that a node touches no bytes but these.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Accesses {
-    /// Bytes that it may read.
-    pub reads: SmallVec<[Region; 2]>,
-    /// Bytes that it may read, write or leave as they are.
-    pub writes: SmallVec<[Region; 1]>,
+    /// The reads, then the writes.
+    regions: SmallVec<[Region; 4]>,
+    reads: usize,
 }
 
 impl Accesses {
@@ -130,10 +129,32 @@ impl Accesses {
         reads: impl IntoIterator<Item = Region>,
         writes: impl IntoIterator<Item = Region>,
     ) -> Self {
-        Self {
-            reads: reads.into_iter().collect(),
-            writes: writes.into_iter().collect(),
+        let mut regions = SmallVec::from_iter(reads);
+        let reads = regions.len();
+        regions.extend(writes);
+        Self { regions, reads }
+    }
+
+    /// Adds one more. That is quickest if the reads come first.
+    #[inline(always)]
+    pub fn add(&mut self, Access { region, writes }: Access) {
+        self.regions.push(region);
+        if !writes {
+            if self.reads + 1 < self.regions.len() {
+                self.regions[self.reads..].rotate_right(1);
+            }
+            self.reads += 1;
         }
+    }
+
+    /// Bytes that it may read.
+    pub fn reads(&self) -> &[Region] {
+        &self.regions[..self.reads]
+    }
+
+    /// Bytes that it may read, write or leave as they are.
+    pub fn writes(&self) -> &[Region] {
+        &self.regions[self.reads..]
     }
 }
 
@@ -198,6 +219,26 @@ pub struct Access {
     pub writes: bool,
 }
 
+impl Access {
+    fn read(region: Region) -> Self {
+        let writes = false;
+        Self { region, writes }
+    }
+
+    fn write(region: Region) -> Self {
+        let writes = true;
+        Self { region, writes }
+    }
+
+    #[inline(always)]
+    pub(crate) fn each_of(op: &Op, mut visit: impl FnMut(Self)) {
+        if let Some(src) = op.src() {
+            visit(Self::read(src));
+        }
+        visit(Self::write(op.dst()));
+    }
+}
+
 impl Kind {
     /// The word for this kind in reports, and its key in their JSON.
     pub fn name(&self) -> &'static str {
@@ -257,36 +298,49 @@ impl Kind {
     /// Allocating and freeing count as writes. Events, semaphores, stream memory operations,
     /// conditionals and kernels that set their values are always barriers.
     pub fn accesses(&self, out: &mut Vec<Access>) -> bool {
-        let access = |writes| move |region| Access { region, writes };
-        let mut declared = |accesses: Option<&Accesses>| {
-            accesses
-                .inspect(|accesses| {
-                    out.extend(accesses.reads.iter().copied().map(access(false)));
-                    out.extend(accesses.writes.iter().copied().map(access(true)));
-                })
-                .is_some()
-        };
+        self.each_access(|access| out.push(access))
+    }
+
+    /// Visits the same [`accesses`](Self::accesses).
+    #[inline(always)]
+    pub(crate) fn each_access(&self, mut visit: impl FnMut(Access)) -> bool {
         match self {
-            Self::Transfer(_) | Self::Batch(_) | Self::Empty => {
-                for op in self.ops() {
-                    out.extend(op.src().map(access(false)));
-                    out.push(access(true)(op.dst()));
-                }
+            Self::Kernel(kernel) => {
+                declared(kernel.accesses.as_ref(), visit) && !kernel.attributes.sets_condition
+            }
+            Self::Transfer(transfer) => {
+                Access::each_of(&transfer.op, visit);
                 true
             }
-            Self::OpaqueFill(opaque) | Self::OpaqueCopy(opaque) => {
-                declared(opaque.accesses.as_ref())
+            rare => rare.each_rare_access(&mut visit),
+        }
+    }
+
+    fn each_rare_access(&self, visit: &mut dyn FnMut(Access)) -> bool {
+        match self {
+            Self::Batch(_) | Self::Empty => {
+                (self.ops().iter()).for_each(|op| Access::each_of(op, &mut *visit));
+                true
             }
-            Self::Kernel(kernel) => {
-                declared(kernel.accesses.as_ref()) && !kernel.attributes.sets_condition
-            }
-            Self::Host(accesses) => declared(accesses.as_deref()),
+            Self::OpaqueFill(it) | Self::OpaqueCopy(it) => declared(it.accesses.as_ref(), visit),
+            Self::Host(accesses) => declared(accesses.as_deref(), visit),
             Self::Alloc(region) | Self::Free(region) => {
-                out.extend(region.map(access(true)));
-                region.is_some()
+                region.map(Access::write).map(visit).is_some()
             }
-            Self::Child(plan) => plan.nodes.iter().all(|node| node.kind.accesses(out)),
+            Self::Child(plan) => (plan.nodes.iter()).all(|node| node.kind.each_access(&mut *visit)),
             _ => false,
         }
     }
+}
+
+#[inline(always)]
+fn declared(accesses: Option<&Accesses>, mut visit: impl FnMut(Access)) -> bool {
+    let Some(Accesses { regions, reads }) = accesses else {
+        return false;
+    };
+    for (at, &region) in regions.iter().enumerate() {
+        let writes = at >= *reads;
+        visit(Access { region, writes });
+    }
+    true
 }

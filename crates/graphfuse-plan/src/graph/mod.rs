@@ -94,12 +94,14 @@ impl EdgeData {
 }
 
 /// `to` runs after `from`. Both lie in the same plan.
+///
+/// Edges sort by `to` first, which puts all that a node waits for together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Edge {
-    /// The earlier node.
-    pub from: NodeId,
     /// The later node.
     pub to: NodeId,
+    /// The earlier node.
+    pub from: NodeId,
     /// How the later one waits.
     pub data: EdgeData,
 }

@@ -27,7 +27,7 @@ impl Layout {
         // For each node and lane, one more than the lane's last node that is it or comes before it.
         let mut clocks = vec![0u32; loads.len() * width];
         let mut placed: Vec<(usize, f64)> = Vec::with_capacity(loads.len());
-        let mut direct = Vec::new();
+        let (mut direct, mut used) = (Vec::new(), 0);
         for (node, load) in (0u32..).zip(loads) {
             let (earlier, clock) = clocks.split_at_mut(node as usize * width);
             let clock = &mut clock[..width];
@@ -60,7 +60,7 @@ impl Layout {
                     lane,
                 )
             };
-            let best = (0..width)
+            let best = (0..width.min(used + 1))
                 .map(offer)
                 .reduce(|best, next| if next < best { next } else { best });
             let (_, start, lane) = best.unwrap_or_default();
@@ -77,9 +77,10 @@ impl Layout {
             }));
             clock[lane] = node + 1;
             lanes[lane].push(node);
+            used = used.max(lane + 1);
             placed.push((lane, start + load.latency));
         }
-        lanes.retain(|lane| !lane.is_empty());
+        lanes.truncate(used);
         Self { lanes, edges }
     }
 }

@@ -52,7 +52,7 @@ pub(super) fn optimise(plan: &Plan, options: &Options) -> Result<(Plan, Map, Est
     }
 
     let joins = plan.ids().any(|id| given.of(id.0).len() > 1);
-    let thinned = joins.then(|| order::reduce_in(&order, &plan.edges));
+    let thinned = joins.then(|| order::reduce_in(&order, plan.edges.clone()));
     let needed = thinned.as_deref().unwrap_or(&plan.edges);
     let rewritten = rewrite_segments(&mut kept, &order, &classes, needed, options);
     let edges = if passes.tidy { needed } else { &plan.edges };

@@ -26,9 +26,9 @@ mod values;
 
 use crate::check::{Objection, check};
 pub use crate::cost::CostModel;
-use crate::graph::{Edge, Kind, NodePath};
-use crate::order::{self, Cycle};
-use crate::{NodeId, Plan, Region};
+use crate::graph::{Attributes, Kind, NodePath};
+use crate::order::Cycle;
+use crate::{Plan, Region};
 pub use map::{Counts, Fate, Map, Origin, Segment};
 pub use patch::{Change, Patch};
 pub use reason::Reason;
@@ -146,14 +146,31 @@ pub fn optimise(plan: &Plan, options: &Options) -> Result<Optimised, Cycle> {
     Ok(propose(plan, options)?.confirm(plan))
 }
 
-/// Whether it is plain at a glance that no pass can change `plan`: a chain of kernels that each
-/// depend on the one before.
+/// Whether it is plain at a glance that no pass would change `plan`, whose edges must all have been
+/// [inferred](crate::order::infer): it holds only kernels, and few of them side by side.
 pub fn is_futile(plan: &Plan) -> bool {
-    let is_link = |(edge, from): (&Edge, u32)| *edge == Edge::new(NodeId(from), NodeId(from + 1));
-    (plan.nodes.iter()).all(|node| matches!(node.kind, Kind::Kernel(_)))
-        && plan.edges.len() + 1 == plan.nodes.len()
-        && plan.edges.iter().zip(0..).all(is_link)
-        && order::each_follows(plan, |_| false)
+    let mut has_attributes = false;
+    for node in &plan.nodes {
+        let Kind::Kernel(kernel) = &node.kind else {
+            return false;
+        };
+        has_attributes |= kernel.attributes != Attributes::default();
+    }
+    // Kernels with attributes cut a plan into segments, each with a width of its own.
+    let widest = if has_attributes {
+        1
+    } else {
+        rewrite::WIDEST_KEPT
+    };
+    let mut depths = vec![0u32; plan.nodes.len()];
+    for edge in &plan.edges {
+        depths[edge.to.index()] = depths[edge.to.index()].max(depths[edge.from.index()] + 1);
+    }
+    let mut widths = vec![0; depths.len()];
+    depths.into_iter().all(|depth| {
+        widths[depth as usize] += 1;
+        widths[depth as usize] <= widest
+    })
 }
 
 /// The first half of [`optimise`]. Nothing should run the result before [`Optimised::confirm`].

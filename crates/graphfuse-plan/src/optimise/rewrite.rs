@@ -11,7 +11,7 @@ use crate::order::Links;
 use crate::{NodeId, Plan};
 
 /// A segment up to this wide keeps its width, since its kernels may be long.
-const WIDEST_KEPT: usize = 32;
+pub(super) const WIDEST_KEPT: usize = 32;
 
 /// A segment in its plan. Nodes are numbered by their index in `members`.
 pub(super) struct Input<'a> {
@@ -30,14 +30,18 @@ pub(super) struct Input<'a> {
 /// The segment's new nodes, and their layout if that wins. If not, only the reasons count.
 pub(super) fn rewrite(input: &Input<'_>, options: &Options) -> (Draft, Option<Layout>) {
     let Options { passes, cost, .. } = options;
-    let shape = Shape::of(input);
+    let shape = Shape::of(input, &input.edges);
     let mut steps = input.steps(&shape, cost);
     let mut waits = conflicts(&mut steps);
-    let follows = |at: u32| waits.of(at).contains(&(at - 1));
-    if shape.whole == steps.len() && (1..steps.len() as u32).all(follows) {
-        // Nothing can fuse and nothing overlap, as in most runs of a model's kernels.
+    // Where the data needs about as long a path as the edges make, new branches free no kernel. They
+    // could only save forks by adding waits, which costs more if the kernels' lengths differ.
+    let shortest = Shape::of(input, &waits).depth as f64;
+    let is_tight = shape.width <= WIDEST_KEPT
+        && shortest > shape.depth as f64 * (1.0 - cost.least_branching_share);
+    if is_tight && shape.whole == steps.len() {
         return (Draft::default(), None);
     }
+    let keeps_branches = is_tight && shape.parallel;
     let filled = passes.copy_to_fill && values::copies_to_fills(&mut steps);
     if (passes.dead_writes && values::dead_writes(&mut steps)) | filled {
         waits = conflicts(&mut steps);
@@ -49,7 +53,7 @@ pub(super) fn rewrite(input: &Input<'_>, options: &Options) -> (Draft, Option<La
         .fates
         .iter()
         .any(|fate| matches!(fate, Fate::Fused { .. } | Fate::Overwritten));
-    let spread = passes.spread && shape.whole > 0;
+    let spread = passes.spread && shape.whole > 0 && !keeps_branches;
     if draft.units.is_empty() || !(rewritten || spread) {
         return (draft, None);
     }
@@ -68,6 +72,8 @@ pub(super) fn rewrite(input: &Input<'_>, options: &Options) -> (Draft, Option<La
         let limit = chain.0 * (1.0 - cost.least_branching_share) - input.toll - cost.crossing;
         let branched = (spread && draft.units.len() > 1).then(|| branches(cost.branches));
         branched.filter(|(time, _)| *time < limit).unwrap_or(chain)
+    } else if keeps_branches {
+        branches(WIDEST_KEPT)
     } else if !spread {
         branches(shape.width + 1)
     } else if shape.width <= WIDEST_KEPT {
@@ -86,7 +92,7 @@ pub(super) fn rewrite(input: &Input<'_>, options: &Options) -> (Draft, Option<La
     (draft, wins.then_some(layout))
 }
 
-/// How the segment's own edges arrange it.
+/// How some edges arrange the segment.
 struct Shape {
     chain: bool,
     /// The nodes that move whole.
@@ -95,15 +101,17 @@ struct Shape {
     parallel: bool,
     /// The most of those that have equally many before them.
     width: usize,
+    /// The most of those on one path.
+    depth: usize,
 }
 
 impl Shape {
-    fn of(input: &Input<'_>) -> Self {
+    fn of(input: &Input<'_>, edges: &Links) -> Self {
         let count = input.members.len();
         let (mut depths, mut widths) = (vec![0; count], vec![0; count + 1]);
         let mut chain = true;
         for (at, id) in (0u32..).zip(input.members) {
-            let edges = input.edges.of(at);
+            let edges = edges.of(at);
             chain &= at == 0 || edges.contains(&(at - 1));
             let whole = usize::from(input.classes[id.index()].is_whole());
             let depth = whole
@@ -121,6 +129,7 @@ impl Shape {
             whole: widths.iter().sum(),
             parallel: width > 1,
             width,
+            depth: depths.into_iter().max().unwrap_or(0),
         }
     }
 }

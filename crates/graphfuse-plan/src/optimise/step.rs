@@ -37,14 +37,11 @@ impl Step<'_> {
         }
     }
 
-    pub fn accesses(&self, out: &mut Vec<Access>) {
-        match self.work {
-            Work::Transfer { op, .. } => {
-                let access = |writes| move |region| Access { region, writes };
-                out.extend(op.src().map(access(false)));
-                out.push(access(true)(op.dst()));
-            }
-            Work::Whole => _ = self.kind.accesses(out),
+    #[inline(always)]
+    pub fn each_access(&self, visit: impl FnMut(Access)) {
+        match &self.work {
+            Work::Transfer { op, .. } => Access::each_of(op, visit),
+            Work::Whole => _ = self.kind.each_access(visit),
             Work::Overwritten | Work::Empty => {}
         }
     }
@@ -54,7 +51,7 @@ impl Step<'_> {
 pub(super) fn conflicts(steps: &mut [Step<'_>]) -> Links {
     let mut touches = Touches::with_capacity(steps.len());
     for step in &*steps {
-        touches.push(|out| step.accesses(out));
+        touches.push(|node| step.each_access(|access| node.add(access)));
     }
     let mut conflicts = Conflicts::new(&touches);
     let mut waits = Links::with_capacity(steps.len());

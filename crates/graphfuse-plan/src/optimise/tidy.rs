@@ -21,10 +21,8 @@ pub(super) fn tidy(new: &mut Assembly, all: bool) -> Result<Vec<NodeId>, Cycle> 
         let removed = bypass(new, &order, all);
         renumber(new, &mut order, &removed);
     }
-    let mut entered = vec![false; order.len()];
-    let mut edges = new.plan.edges.iter();
-    if all && edges.any(|edge| std::mem::replace(&mut entered[edge.to.index()], true)) {
-        new.plan.edges = order::reduce_in(&order, &new.plan.edges);
+    if all {
+        new.plan.edges = order::reduce_in(&order, std::mem::take(&mut new.plan.edges));
     }
     Ok(order)
 }

@@ -22,7 +22,7 @@ pub(super) fn copies_to_fills(steps: &mut [Step<'_>]) -> bool {
     let (mut patterns, mut accesses, mut any) = (Facts::default(), Vec::new(), false);
     for step in steps.iter_mut().filter(|step| step.contested) {
         let Work::Transfer { op, .. } = &mut step.work else {
-            step.accesses(&mut accesses);
+            step.each_access(|access| accesses.push(access));
             for access in accesses.drain(..).filter(|access| access.writes) {
                 patterns.forget(&access.region);
             }
@@ -74,7 +74,7 @@ pub(super) fn dead_writes(steps: &mut [Step<'_>]) -> bool {
                 op.src().inspect(|src| doomed.forget(src));
             }
             None => {
-                step.accesses(&mut accesses);
+                step.each_access(|access| accesses.push(access));
                 for access in accesses.drain(..) {
                     doomed.forget(&access.region);
                 }

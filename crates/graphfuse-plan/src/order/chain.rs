@@ -12,43 +12,21 @@ pub(super) fn edges(plan: &Plan) -> Option<Vec<Edge>> {
         (edge.from < edge.to && edge.data.is_ordinary()).then_some(())?;
         tied[edge.to.index()] |= edge.from.0 + 1 == edge.to.0;
     }
-    let link = |to: NodeId| Edge::new(NodeId(to.0 - 1), to);
-    each_follows(plan, |id| tied[id]).then(|| plan.ids().skip(1).map(link).collect())
-}
-
-/// Whether each node is `tied` to the one before, or conflicts with it. False may also mean unknown.
-pub(crate) fn each_follows(plan: &Plan, tied: impl Fn(usize) -> bool) -> bool {
-    let (mut before, mut now) = (Listed::default(), Listed::default());
-    (1..plan.nodes.len()).filter(|&id| !tied(id)).all(|id| {
-        std::mem::swap(&mut before, &mut now);
-        before.list(plan, id - 1);
-        now.list(plan, id);
-        before.conflicts_with(&now)
-    })
-}
-
-/// One node's accesses.
-#[derive(Default)]
-struct Listed {
-    id: Option<usize>,
-    accesses: Vec<Access>,
-    is_barrier: bool,
-}
-
-impl Listed {
-    #[inline]
-    fn list(&mut self, plan: &Plan, id: usize) {
-        if self.id.replace(id) != Some(id) {
-            self.accesses.clear();
-            self.is_barrier = !plan.nodes[id].kind.accesses(&mut self.accesses);
+    let mut before = Vec::new();
+    for (pair, _) in (plan.nodes.windows(2).zip(tied.iter().skip(1))).filter(|(_, tied)| !**tied) {
+        before.clear();
+        if !pair[0].kind.each_access(|access| before.push(access)) {
+            continue;
         }
+        let (mut pairs, mut follows) = (0, false);
+        let is_known = pair[1].kind.each_access(|ours| {
+            let clashes =
+                |it: &Access| (it.writes || ours.writes) && it.region.overlaps(&ours.region);
+            pairs += before.len();
+            follows = follows || pairs <= MOST_PAIRS && before.iter().any(clashes);
+        });
+        (follows || !is_known).then_some(())?;
     }
-
-    fn conflicts_with(&self, other: &Self) -> bool {
-        let (ours, theirs) = (&self.accesses, &other.accesses);
-        let clash = |a: &Access, b: &Access| (a.writes || b.writes) && a.region.overlaps(&b.region);
-        (self.is_barrier || other.is_barrier)
-            || ours.len() * theirs.len() <= MOST_PAIRS
-                && ours.iter().any(|a| theirs.iter().any(|b| clash(a, b)))
-    }
+    let link = |to: u32| Edge::new(NodeId(to - 1), NodeId(to));
+    Some((1..plan.nodes.len() as u32).map(link).collect())
 }

@@ -4,36 +4,13 @@
 //! nodes from 1, so that 0 means never.
 
 use super::index::{Index, Tree};
+use super::touches::{Touch, Touches};
 use crate::Region;
-use crate::graph::Access;
 
 /// The search steps that any list may take, and those that each access adds.
 const CREDIT: (i64, i64) = (1 << 18, 192);
 /// The steps that one wait counts as, since it also takes memory.
 const WAIT_COST: i64 = 16;
-
-/// The accesses of each node of a list.
-pub(crate) struct Touches {
-    accesses: Vec<Access>,
-    ends: Vec<usize>,
-}
-
-impl Touches {
-    /// No nodes yet, and room for `nodes` with one access each.
-    pub fn with_capacity(nodes: usize) -> Self {
-        Self {
-            accesses: Vec::with_capacity(nodes),
-            ends: Vec::with_capacity(nodes),
-        }
-    }
-
-    /// Adds a node with the accesses that `list` appends.
-    pub fn push<T>(&mut self, list: impl FnOnce(&mut Vec<Access>) -> T) -> T {
-        let result = list(&mut self.accesses);
-        self.ends.push(self.accesses.len());
-        result
-    }
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Role {
@@ -61,7 +38,7 @@ struct History {
     /// The time of the latest read that some later write has waited for. The next reader of the
     /// cell waits for that write, and so for everything that this read did.
     overtaken: u32,
-    /// The latest time in the tree below, of a write and of any access.
+    /// The latest time in the tree below, of a write and of any access. A lone cell keeps none.
     latest: [u32; 2],
 }
 
@@ -69,6 +46,15 @@ struct History {
 struct Read {
     time: u32,
     previous: u32,
+}
+
+/// What is known of the node at one time.
+#[derive(Clone, Copy, Default)]
+struct Past {
+    /// A time up to which every node is this one or comes before it.
+    floor: u32,
+    /// The latest node that waits for it.
+    awaited: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -84,10 +70,8 @@ pub(crate) struct Conflicts<'a> {
     index: Index,
     histories: Vec<History>,
     reads: Vec<Read>,
-    /// For each time, one up to which every node is that node or comes before it.
-    floors: Vec<u32>,
-    /// For each time, the latest node that waits for it.
-    awaited: Vec<u32>,
+    past: Vec<Past>,
+    now: u32,
     /// The nodes that none waits for.
     loose: u32,
     barrier: u32,
@@ -98,16 +82,14 @@ pub(crate) struct Conflicts<'a> {
 
 impl<'a> Conflicts<'a> {
     pub fn new(touches: &'a Touches) -> Self {
-        let index = Index::new(&touches.accesses);
-        let mut floors = Vec::with_capacity(touches.ends.len() + 1);
-        floors.push(0);
+        let index = Index::new(&touches.regions);
         Self {
             touches,
             histories: vec![History::default(); index.cells.len()],
             index,
             reads: vec![Read::default()],
-            floors,
-            awaited: vec![0; touches.ends.len() + 1],
+            past: vec![Past::default(); touches.nodes() + 1],
+            now: 0,
             loose: 0,
             barrier: 0,
             credit: CREDIT.0,
@@ -117,42 +99,39 @@ impl<'a> Conflicts<'a> {
     }
 
     /// The waits of the next node.
+    #[inline]
     pub fn next(&mut self, role: Role) -> &[Wait] {
-        let now = self.floors.len() as u32;
-        let ends = &self.touches.ends[..now as usize];
-        let accesses =
-            ends.len().checked_sub(2).map_or(0, |before| ends[before])..ends[ends.len() - 1];
+        let touches = self.touches.of(self.now as usize);
+        self.now += 1;
         self.waits.clear();
         self.floor = self.barrier;
-        self.credit += CREDIT.1 * accesses.len() as i64;
+        self.credit += CREDIT.1 * touches.len() as i64;
 
         let mut barrier = role == Role::Barrier;
-        for access in accesses.clone() {
-            barrier |= role == Role::Ordinary && self.credit < 0;
+        for &touch in touches {
+            barrier |= self.credit < 0 && role == Role::Ordinary;
             if barrier {
                 break;
             }
-            self.query(access);
+            self.query(touch);
         }
         if barrier {
-            for time in self.barrier.max(1)..now {
-                if self.awaited[time as usize] == 0 {
-                    self.wait(time, None);
-                }
-            }
-            self.barrier = now;
-            self.credit = self.credit.max(0);
+            self.wait_for_all();
         } else {
             if self.waits.is_empty() && self.barrier > 0 {
                 self.wait(self.barrier, None);
             }
-            for access in accesses {
-                self.record(access, now);
+            for &touch in touches {
+                self.record(touch);
             }
         }
         self.loose += 1;
-        self.floors
-            .push(if self.loose == 1 { now } else { self.floor });
+        let floor = if self.loose == 1 {
+            self.now
+        } else {
+            self.floor
+        };
+        self.past[self.now as usize].floor = floor;
         &self.waits
     }
 
@@ -164,13 +143,14 @@ impl<'a> Conflicts<'a> {
             .map(move |wait| (wait.node, wait.cells.map(|cells| cells.map(region))))
     }
 
+    #[inline(always)]
     fn wait(&mut self, time: u32, cells: Option<[usize; 2]>) {
-        let now = self.floors.len() as u32;
-        let before = std::mem::replace(&mut self.awaited[time as usize], now);
+        let past = &mut self.past[time as usize];
+        let before = std::mem::replace(&mut past.awaited, self.now);
         self.credit -= 1;
-        if before != now {
+        if before != self.now {
             self.loose -= u32::from(before == 0);
-            self.floor = self.floor.max(self.floors[time as usize]);
+            self.floor = self.floor.max(past.floor);
             self.credit -= WAIT_COST;
             self.waits.push(Wait {
                 node: time - 1,
@@ -179,25 +159,49 @@ impl<'a> Conflicts<'a> {
         }
     }
 
-    fn query(&mut self, access: usize) {
-        let cell = self.index.cell_of[access] as usize;
-        let writes = self.touches.accesses[access].writes;
+    fn wait_for_all(&mut self) {
+        for time in self.barrier.max(1)..self.now {
+            if self.past[time as usize].awaited == 0 {
+                self.wait(time, None);
+            }
+        }
+        self.barrier = self.now;
+        self.credit = self.credit.max(0);
+    }
+
+    /// Waits for `read` and those before it, back to the time `implied`.
+    #[inline(always)]
+    fn wait_for_reads(&mut self, mut read: Read, implied: u32, cells: Option<[usize; 2]>) {
+        while read.time > self.floor.max(implied) {
+            self.wait(read.time, cells);
+            read = self.reads[read.previous as usize];
+        }
+    }
+
+    #[inline(always)]
+    fn query(&mut self, Touch { region, writes }: Touch) {
+        let cell = self.index.cell_of[region as usize] as usize;
+        let cluster = self.index.cells[cell].cluster;
         let History {
-            written, overtaken, ..
+            written,
+            read,
+            overtaken,
+            ..
         } = self.histories[cell];
-        let implied = if writes {
-            written
-        } else {
-            written.max(overtaken)
-        };
-        self.search(
-            self.index.cells[cell].cluster,
-            Query {
-                cell,
-                writes,
-                implied,
-            },
-        );
+        if !cluster.is_one_cell() {
+            let implied = written.max(if writes { 0 } else { overtaken });
+            self.search(
+                cluster,
+                Query {
+                    cell,
+                    writes,
+                    implied,
+                },
+            );
+        } else if writes && self.reads[read as usize].time > written {
+            // Each of these reads has waited for the write.
+            return self.wait_for_reads(self.reads[read as usize], written, Some([cell; 2]));
+        }
         if written > self.floor {
             self.wait(written, Some([cell; 2]));
         }
@@ -254,12 +258,9 @@ impl<'a> Conflicts<'a> {
         let cells = Some([cell, query.cell]);
         let History { written, read, .. } = self.histories[cell];
         if query.writes && read != 0 {
-            let mut read = self.reads[read as usize];
+            let read = self.reads[read as usize];
             self.histories[cell].overtaken = read.time;
-            while read.time > self.floor.max(query.implied) {
-                self.wait(read.time, cells);
-                read = self.reads[read.previous as usize];
-            }
+            self.wait_for_reads(read, query.implied, cells);
         }
         if written > self.floor.max(query.implied) {
             self.wait(written, cells);
@@ -269,9 +270,9 @@ impl<'a> Conflicts<'a> {
         }
     }
 
-    fn record(&mut self, access: usize, now: u32) {
-        let cell = self.index.cell_of[access] as usize;
-        let writes = self.touches.accesses[access].writes;
+    #[inline(always)]
+    fn record(&mut self, Touch { region, writes }: Touch) {
+        let (cell, now) = (self.index.cell_of[region as usize] as usize, self.now);
         let history = &mut self.histories[cell];
         if writes {
             (history.written, history.read) = (now, 0);
@@ -284,6 +285,9 @@ impl<'a> Conflicts<'a> {
             history.read = self.reads.len() as u32 - 1;
         }
         let mut tree = self.index.cells[cell].cluster;
+        if tree.is_one_cell() {
+            return;
+        }
         while let Some(root) = tree.root() {
             self.histories[root].latest[usize::from(!writes)..].fill(now);
             if root == cell {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Conflicts, Cycle, Role, Touches, positions, reach, topological};
-use crate::graph::{NodeId, Plan};
+use crate::graph::{Node, NodeId, Plan};
 
 /// Two nodes that no path joins, and that touch the same bytes, at least one of them writing.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,7 +39,8 @@ pub fn hazards(plan: &Plan) -> Result<Hazards, Cycle> {
 
     let mut touches = Touches::with_capacity(order.len());
     for &node in &order {
-        touches.push(|out| plan[node].enabled && plan[node].kind.accesses(out));
+        let Node { kind, enabled, .. } = &plan[node];
+        touches.push(|node| *enabled && kind.each_access(|access| node.add(access)));
     }
     let mut conflicts = Conflicts::new(&touches);
     let mut suspects = Vec::new();

@@ -1,10 +1,9 @@
-//! The distinct regions of a list of accesses, laid out as search trees.
+//! The distinct regions of a list, laid out as search trees.
 //!
 //! Regions whose spans chain together form a cluster. A cluster is a run of cells that reads as a
 //! binary tree, with the middle cell at the root. Most clusters are a single cell.
 
 use crate::Region;
-use crate::graph::Access;
 
 /// A half-open range on each of two axes: addresses, and columns under the cluster's usual pitch.
 /// The second tells apart the tiles of an image, whose spans interleave.
@@ -41,6 +40,11 @@ pub(super) struct Tree {
 
 impl Tree {
     #[inline]
+    pub fn is_one_cell(self) -> bool {
+        self.end - self.start == 1
+    }
+
+    #[inline]
     pub fn root(self) -> Option<usize> {
         (self.start < self.end).then(|| self.start.midpoint(self.end) as usize)
     }
@@ -68,22 +72,21 @@ pub(super) struct Cell {
 
 pub(super) struct Index {
     pub cells: Vec<Cell>,
-    /// Each access's cell.
+    /// The cell of each region given.
     pub cell_of: Vec<u32>,
 }
 
 impl Index {
-    pub fn new(accesses: &[Access]) -> Self {
-        let region = |access: u32| accesses[access as usize].region;
+    pub fn new(given: &[Region]) -> Self {
+        let region = |at: u32| given[at as usize];
         let mut sorted: Vec<_> = (0..)
-            .zip(accesses)
-            .map(|(at, access)| (access.region.start(), access.region.end(), at))
+            .zip(given)
+            .map(|(at, region)| (region.start(), region.end(), at))
             .collect();
         sorted.sort_unstable_by_key(|&(start, end, _)| (start, end));
 
-        let spans = sorted.chunk_by(|a, b| (a.0, a.1) == (b.0, b.1)).count();
-        let mut regions: Vec<Region> = Vec::with_capacity(spans);
-        let mut cell_of = vec![0; accesses.len()];
+        let mut regions: Vec<Region> = Vec::with_capacity(given.len());
+        let mut cell_of = vec![0; given.len()];
         for same_span in sorted.chunk_by_mut(|a, b| (a.0, a.1) == (b.0, b.1)) {
             if same_span.len() > 1 {
                 same_span.sort_unstable_by_key(|&(.., at)| (region(at).row(), region(at).pitch()));

@@ -8,18 +8,20 @@ mod hazards;
 mod index;
 mod links;
 mod reach;
+mod thin;
+mod touches;
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::{BTreeSet, BinaryHeap};
 use std::fmt;
 use std::sync::Arc;
 
-use crate::graph::{Edge, Label, NodeId, Plan};
-pub(crate) use chain::each_follows;
-pub(crate) use conflicts::{Conflicts, Role, Touches};
+use crate::graph::{Edge, Label, Node, NodeId, Plan};
+pub(crate) use conflicts::{Conflicts, Role};
 pub use hazards::{Hazard, Hazards, hazards};
 pub(crate) use links::Links;
-pub(crate) use reach::reduce as reduce_in;
+pub(crate) use thin::reduce_in;
+pub(crate) use touches::Touches;
 
 /// Nodes that each wait for the one before, the first for the last.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -65,48 +67,47 @@ pub fn infer(plan: &Plan) -> Result<Vec<Edge>, Cycle> {
         return Ok(chain);
     }
     let mut touches = Touches::with_capacity(plan.nodes.len());
-    let mut roles = Vec::with_capacity(plan.nodes.len());
+    let role = |node: &Node| match touches.push(|it| node.kind.each_access(|access| it.add(access)))
+    {
+        true => Role::Ordinary,
+        false => Role::Barrier,
+    };
+    let mut roles = Vec::from_iter(plan.nodes.iter().map(role));
     // A needless barrier inside the reach of a backward edge could close a cycle.
-    let mut back_from = vec![0; plan.nodes.len()];
-    for edge in plan.edges.iter().filter(|edge| edge.from > edge.to) {
-        back_from[edge.to.index()] = back_from[edge.to.index()].max(edge.from.index() + 1);
-    }
+    let mut backward = Vec::from_iter(plan.edges.iter().filter(|edge| edge.from > edge.to));
+    backward.sort_unstable();
     let mut exact_until = 0;
-    for (at, node) in plan.nodes.iter().enumerate() {
-        exact_until = exact_until.max(back_from[at]);
-        roles.push(match touches.push(|out| node.kind.accesses(out)) {
-            false => Role::Barrier,
-            true if at < exact_until => Role::Exact,
-            true => Role::Ordinary,
-        });
+    for edge in backward {
+        let start = edge.to.index().max(exact_until);
+        exact_until = exact_until.max(edge.from.index() + 1);
+        let roles = roles[start..exact_until].iter_mut();
+        (roles.filter(|role| **role == Role::Ordinary)).for_each(|role| *role = Role::Exact);
     }
 
-    let mut special: Vec<_> = plan
-        .edges
-        .iter()
-        .filter(|edge| !edge.data.is_ordinary())
-        .map(|edge| (edge.from, edge.to))
-        .collect();
-    special.sort_unstable();
     let mut conflicts = Conflicts::new(&touches);
-    let mut edges = Vec::with_capacity(plan.edges.len() + plan.nodes.len());
-    edges.extend(&plan.edges);
+    let mut edges = Vec::with_capacity(plan.edges.len() + 2 * plan.nodes.len());
     for (to, role) in plan.ids().zip(roles) {
-        let inferred = conflicts
-            .next(role)
-            .iter()
-            .map(|wait| Edge::new(NodeId(wait.node), to));
-        edges.extend(inferred.filter(|edge| special.binary_search(&(edge.from, to)).is_err()));
+        let start = edges.len();
+        for wait in conflicts.next(role) {
+            edges.push(Edge::new(NodeId(wait.node), to));
+        }
+        edges[start..].sort_unstable_by_key(|edge| edge.from);
     }
-    let order = sorted(plan, &edges)?;
-    Ok(reach::reduce(&order, &edges))
+    if plan.edges.is_empty() {
+        return Ok(thin::reduce_sorted(edges));
+    }
+    let special = plan.edges.iter().filter(|edge| !edge.data.is_ordinary());
+    let replaced = BTreeSet::from_iter(special.map(|edge| Edge::new(edge.from, edge.to)));
+    edges.retain(|edge| !replaced.contains(edge));
+    edges.extend(&plan.edges);
+    Ok(reduce_in(&sorted(plan, &edges)?, edges))
 }
 
 /// The plan's edges, sorted, without repeats or those that a path of ordinary edges implies.
 ///
 /// Edges with data all stay. The time is linear: on a vast tangle, some redundant edges stay too.
 pub fn reduce(plan: &Plan) -> Result<Vec<Edge>, Cycle> {
-    Ok(reach::reduce(&topological(plan)?, &plan.edges))
+    Ok(reduce_in(&topological(plan)?, plan.edges.clone()))
 }
 
 /// A legal order to run the nodes in: always the lowest id that is ready.

@@ -1,45 +1,13 @@
 //! Whether paths exist, asked for many pairs at once.
 
-use super::{Links, positions};
-use crate::graph::{Edge, NodeId};
+use super::Links;
 
 /// The edges that sweeps may follow: a start, and more for each node and edge of the graph.
 const ALLOWANCE: (usize, usize) = (1 << 22, 48);
 
-/// `edges` without repeats, and without ordinary edges that a longer ordinary path implies.
-pub(crate) fn reduce(order: &[NodeId], edges: &[Edge]) -> Vec<Edge> {
-    // Only a node with two edges into it can have one to spare.
-    let mut entered = vec![false; order.len()];
-    if !(edges.iter()).any(|edge| std::mem::replace(&mut entered[edge.to.index()], true)) {
-        let mut kept = edges.to_vec();
-        kept.sort_unstable();
-        return kept;
-    }
-    let position = positions(order);
-    let (mut kept, mut pairs) = (Vec::new(), Vec::with_capacity(edges.len()));
-    for edge in edges {
-        if edge.data.is_ordinary() {
-            pairs.push((position[edge.from.index()], position[edge.to.index()]));
-        } else {
-            kept.push(*edge);
-        }
-    }
-    // The given and the inferred edges often come as two sorted runs, which this sort only merges.
-    pairs.sort();
-    pairs.dedup();
-    let answers = detours(order.len(), &pairs, &pairs);
-    let needed = pairs
-        .iter()
-        .zip(answers)
-        .filter(|(_, detour)| *detour != Some(true));
-    kept.extend(needed.map(|(&(from, to), _)| Edge::new(order[from as usize], order[to as usize])));
-    kept.sort_unstable();
-    kept.dedup();
-    kept
-}
-
 /// For each of `asked`, whether a path of two edges or more joins it: `None` if the allowance ran
-/// out first. Both lists are sorted, and every pair leads from a lower number to a higher.
+/// out first. Every pair leads from a lower number to a higher. `asked` is sorted, and `edges` is
+/// sorted by either end and then the other.
 pub(super) fn detours(
     count: usize,
     edges: &[(u32, u32)],

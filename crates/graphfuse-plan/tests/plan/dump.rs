@@ -139,8 +139,8 @@ fn fills_and_copies_are_what_the_recorder_asked_for() {
         let accesses = volume.accesses.as_ref().unwrap();
         let read = |z: u64| region(a + 65536 + (z * 10 + 2) * 128 + 16, 48, 5, 128);
         let written = |z: u64| region(b + 65536 + (z * 12 + 3) * 256 + 32, 48, 5, 256);
-        assert_eq!(accesses.reads[..], [1, 2, 3].map(read));
-        assert_eq!(accesses.writes[..], [2, 3, 4].map(written));
+        assert_eq!(accesses.reads(), [1, 2, 3].map(read));
+        assert_eq!(accesses.writes(), [2, 3, 4].map(written));
         assert_eq!(volume.bytes, Some(48 * 5 * 3));
         assert_eq!(array.accesses, None);
         assert_eq!(array.bytes, (flavour != "runtime").then_some(1024));
@@ -153,7 +153,7 @@ fn a_deep_volume_is_one_region_around_its_planes() {
     let Kind::OpaqueCopy(volume) = &Dump::parse(&deep).unwrap().plan.nodes[7].kind else {
         panic!("a 3D copy is opaque");
     };
-    let reads = &volume.accesses.as_ref().unwrap().reads;
+    let reads = volume.accesses.as_ref().unwrap().reads();
     let row = |z: u64, y: u64| address("a") + 65536 + (z * 10 + y) * 128 + 16;
     assert_eq!((reads.len(), reads[0].start()), (1, row(1, 2)));
     assert_eq!(reads[0].end(), row(1000, 6) + 48);

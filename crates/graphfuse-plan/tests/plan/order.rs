@@ -1,7 +1,8 @@
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use fastrand::Rng;
-use graphfuse_plan::graph::{Edge, EdgeData, Kind};
+use graphfuse_plan::graph::{Access, Accesses, Attributes, Edge, EdgeData, Kernel, Kind};
 use graphfuse_plan::optimise::{Options, is_futile, optimise};
 use graphfuse_plan::order::{self, Hazard};
 use graphfuse_plan::{NodeId, Plan};
@@ -60,18 +61,93 @@ fn inferred_edges_are_the_fewest_that_order_every_conflict() {
     }
 }
 
+/// Long enough for edges that pass hundreds of nodes, over whole buffers and now and then a part.
+#[test]
+fn long_plans_get_the_fewest_edges_too() {
+    let mut longest = 0;
+    for seed in 0..60 {
+        let rng = &mut Rng::with_seed(seed);
+        let (buffers, count) = (rng.u64(2..400), rng.usize(100..500));
+        let mut buffer = || bytes(8 * rng.u64(..buffers), 8 + u64::from(rng.u8(..50) == 0));
+        let mut plan = unordered((0..count).map(|at| {
+            let reads = Vec::from_iter((0..at % 3).map(|_| buffer()));
+            kernel(&reads, &[buffer()])
+        }));
+        if seed % 2 == 1 {
+            let given = pairs(&plan).filter(|_| rng.usize(..count) == 0);
+            plan.edges = edges(given.map(|(from, to)| (from.0, to.0)));
+        }
+        let accesses = Vec::from_iter(plan.nodes.iter().map(|node| {
+            let mut list = Vec::new();
+            node.kind.accesses(&mut list);
+            list
+        }));
+        let clash = |a: &Access, b: &Access| {
+            (a.writes || b.writes)
+                && a.region.start() < b.region.end()
+                && b.region.start() < a.region.end()
+        };
+        let given = BTreeSet::from_iter(plan.edges.iter().copied());
+        let (mut before, mut expected) = (Vec::<Vec<bool>>::new(), BTreeSet::new());
+        for to in 0..count {
+            let mut ours = vec![false; count];
+            for from in (0..to).rev() {
+                let edge = Edge::new(NodeId(from as u32), NodeId(to as u32));
+                let meets = |a| accesses[to].iter().any(|b| clash(a, b));
+                if !ours[from] && (given.contains(&edge) || accesses[from].iter().any(meets)) {
+                    (0..from).for_each(|at| ours[at] |= before[from][at]);
+                    ours[from] = true;
+                    longest = longest.max(to - from);
+                    expected.insert(edge);
+                }
+            }
+            before.push(ours);
+        }
+        let expected = Vec::from_iter(expected);
+        assert_eq!(order::infer(&plan).unwrap(), expected, "seed {seed}");
+
+        // Every edge that a path implies goes again, under any numbering of the nodes.
+        let implied = pairs(&plan).filter(|(from, to)| before[to.index()][from.index()]);
+        let some = implied
+            .filter(|_| rng.u8(..20) == 0)
+            .map(|(from, to)| Edge::new(from, to));
+        let all = Vec::from_iter(some.chain(expected.iter().copied()));
+        let mut names = Vec::from_iter(plan.ids());
+        if seed % 4 < 2 {
+            rng.shuffle(&mut names);
+        }
+        let renamed = |edge: &Edge| Edge::new(names[edge.from.index()], names[edge.to.index()]);
+        plan.edges = all.iter().map(renamed).collect();
+        let expected = Vec::from_iter(BTreeSet::from_iter(expected.iter().map(renamed)));
+        assert_eq!(order::reduce(&plan).unwrap(), expected, "seed {seed}");
+    }
+    assert!(longest > 300, "{longest}");
+}
+
 #[test]
 fn optimising_is_futile_only_where_it_changes_nothing() {
     let (mut futile, mut changed) = (0, 0);
     for seed in 0..2000 {
         let rng = &mut Rng::with_seed(seed);
-        let (shared, own) = (bytes(0, 64), |at: u64| bytes(4096 * (at + 1), 64));
-        let odds = rng.u8(1..10);
-        let plan = chain((0..rng.u64(2..20)).map(|at| match rng.u8(..=odds) {
-            0 if seed % 2 == 0 => kernel(&[shared], &[own(at)]),
-            0 => fill(shared, 1),
-            _ => kernel(&[own(at)], &[shared]),
+        let (buffers, odds) = (1 << rng.u8(..9), 4 << rng.u8(..10));
+        let mut plan = unordered((0..rng.u8(2..100)).map(|_| {
+            let [a, b] = [(); 2].map(|()| bytes(4096 * rng.u64(..buffers), 64));
+            match rng.u32(..odds) {
+                0 => fill(a, 1),
+                1 => barrier(),
+                2 => Kind::Kernel(Arc::new(Kernel {
+                    accesses: Some(Accesses::new([a], [])),
+                    attributes: Attributes {
+                        cooperative: true,
+                        ..Attributes::default()
+                    },
+                    ..Kernel::default()
+                })),
+                _ if rng.bool() => kernel(&[], &[b]),
+                _ => kernel(&[a], &[b]),
+            }
         }));
+        plan.edges = order::infer(&plan).unwrap();
         let changes = optimise(&plan, &Options::default()).unwrap().changed();
         assert!(!(is_futile(&plan) && changes), "seed {seed}");
         futile += u32::from(is_futile(&plan));

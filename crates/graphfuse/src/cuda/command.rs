@@ -32,6 +32,19 @@ pub(crate) enum Command {
     },
 }
 
+/// `element_size` is 1, 2 or 4.
+#[inline]
+pub(super) fn fill_params(dst: Region, value: u32, element_size: u8) -> CUDA_MEMSET_NODE_PARAMS {
+    CUDA_MEMSET_NODE_PARAMS {
+        dst: dst.start(),
+        pitch: dst.pitch() as usize,
+        value,
+        element_size: element_size.into(),
+        width: (dst.row() >> (element_size / 2)) as usize,
+        height: dst.rows() as usize,
+    }
+}
+
 pub(crate) fn copy_params(dst: Region, src: Region) -> CUDA_MEMCPY3D {
     let pitch = |side: Region| {
         if side.rows() == 1 {
@@ -70,14 +83,7 @@ impl Command {
             Source::Value {
                 value,
                 element_size,
-            } => Some(Self::Fill(CUDA_MEMSET_NODE_PARAMS {
-                dst: dst.start(),
-                pitch: dst.pitch() as usize,
-                value: value as u32,
-                element_size: element_size.into(),
-                width: dst.row() as usize / usize::from(element_size),
-                height: dst.rows() as usize,
-            })),
+            } => Some(Self::Fill(fill_params(dst, value as u32, element_size))),
         }
     }
 

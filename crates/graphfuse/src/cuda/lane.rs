@@ -180,6 +180,24 @@ impl Lane {
         result
     }
 
+    /// Whether the stream is ours alone, so never captured, and this thread is in its context.
+    #[inline(always)]
+    pub fn is_ready(&self) -> bool {
+        !self.exposed.load(Ordering::Acquire) && self.context.is_current()
+    }
+
+    /// [`submit`](Self::submit), for a lane that [is ready](Self::is_ready).
+    #[inline(always)]
+    pub fn submit_ready(&self, work: impl FnOnce(&Queue) -> Result<()>) -> Result<()> {
+        let result = work(&Queue {
+            context: self.context,
+            raw: self.raw,
+            capturing: false,
+        });
+        self.marked.store(true, Ordering::Release);
+        result
+    }
+
     pub fn synchronize(&self) -> Result<()> {
         let driver = self.context.enter_relaxed()?;
         if self.is_capturing()? {

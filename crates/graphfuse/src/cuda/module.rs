@@ -20,7 +20,7 @@ pub(crate) struct LoadedModule {
 pub(crate) struct LoadedFunction {
     pub module: Arc<LoadedModule>,
     pub raw: CUfunction,
-    most_threads: u64,
+    most_threads: u32,
     most_shared: u32,
 }
 
@@ -120,7 +120,7 @@ impl LoadedFunction {
             )
         }?;
         Ok(Self {
-            most_threads: attribute(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)? as u64,
+            most_threads: attribute(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)? as u32,
             most_shared: most_shared as u32,
             module,
             raw,
@@ -140,9 +140,10 @@ impl LoadedFunction {
         }
     }
 
-    /// The rules that depend on this kernel and its GPU.
+    /// The rules that depend on this kernel and its GPU, for a launch that has passed the others.
+    #[inline(always)]
     pub fn check(&self, launch: &Launch) -> Result<()> {
-        let (context, threads) = (self.module.context, volume(launch.block));
+        let threads = launch.block.iter().product::<u32>();
         if threads > self.most_threads {
             return Err(Error::invalid(
                 format_args!(
@@ -161,6 +162,14 @@ impl LoadedFunction {
                 "use smaller tiles",
             ));
         }
+        match launch.has_attributes() {
+            true => self.check_attributes(launch, threads),
+            false => Ok(()),
+        }
+    }
+
+    fn check_attributes(&self, launch: &Launch, threads: u32) -> Result<()> {
+        let context = self.module.context;
         if launch.cluster.is_some() && context.attribute(CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH)? == 0 {
             return Err(Error::new(
                 ErrorKind::Unavailable,

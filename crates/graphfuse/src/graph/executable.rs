@@ -116,11 +116,13 @@ pub(super) fn prepare(
 ) -> Result<(Optimised, Option<Plan>)> {
     order::settle(&mut plan, level, scratch)?;
     order::refuse_races(&plan, level)?;
-    if passes == Passes::NONE || optimise::is_futile(&plan) {
+    let all_inferred = level.infers_order && level.edges.is_empty();
+    if passes == Passes::NONE || all_inferred && optimise::is_futile(&plan) {
         return Ok((Optimised::untouched(plan), None));
     }
     let optimised = optimise::optimise(&plan, &passes.into()).map_err(order::cycle)?;
-    Ok((optimised, Some(plan)))
+    let given = optimised.changed().then_some(plan);
+    Ok((optimised, given))
 }
 
 impl Graph {
@@ -182,8 +184,21 @@ impl Executable {
     }
 
     /// Launches the graph without waiting for it. The CPU has run it by the time that this returns.
-    #[inline]
+    #[inline(always)]
     pub fn launch_on(&mut self, stream: &Stream) -> Result<()> {
+        if let (Backend::Cuda(instance), Some(lane)) = (&mut self.backend, stream.lane())
+            && stream.branch().is_none()
+            && self.gated.as_ref().is_some_and(|it| it.all().is_empty())
+            && instance.is_ready_on(lane)
+        {
+            // SAFETY: it is ready, and none of its memory has a lock.
+            return unsafe { instance.launch_again(lane) };
+        }
+        self.prepare_and_launch(stream)
+    }
+
+    #[inline(never)]
+    fn prepare_and_launch(&mut self, stream: &Stream) -> Result<()> {
         let lane = stream.lane_on(&self.device)?;
         if let Some(branch) = stream.branch() {
             return Err(branch.refuse("Executable::launch_on", crate::cuda::launched_in_capture()));

@@ -9,12 +9,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use graphfuse_plan::Op;
-use graphfuse_plan::graph::{Kind, Place};
+use graphfuse_plan::graph::{Accesses, Kind, Place};
 
 use super::{Payload, Work};
 use crate::cuda::{Retiring, as_callback};
 use crate::device::State;
-use crate::kernel::{Arguments, Reader, Span};
+use crate::kernel::{Arguments, Checked, Reader, Span};
 use crate::{Device, Error, ErrorKind, Result, Signature, cpu, lock};
 
 pub(crate) struct Host {
@@ -64,7 +64,8 @@ impl Work {
         declared: bool,
         mut closure: impl FnMut(S::Views<'_>) + Send + 'static,
     ) -> Result<Self> {
-        let (arguments, memory) = Arguments::new::<S>(device, &args)?;
+        let args = Checked::<S>::new(device, &args)?;
+        let (arguments, memory) = (Arguments::new(args), args.memory());
         if let Some(index) = memory.iter().position(|it| it.place != Place::Pinned) {
             return Err(Error::invalid(
                 format_args!("buffer {index} is device memory, which a host closure cannot see"),
@@ -73,7 +74,7 @@ impl Work {
         }
         let mut copies = Vec::new();
         if device.context().is_some() {
-            let len = arguments.spans.iter().map(lines).sum();
+            let len = arguments.spans().map(|span| lines(&span)).sum();
             copies.try_reserve_exact(len).map_err(|_| {
                 let problem = "the host cannot allocate the closure's copy of its buffers";
                 Error::new(ErrorKind::OutOfMemory, problem, "pass smaller slices")
@@ -82,7 +83,9 @@ impl Work {
         }
         // SAFETY: it is only called below, with arguments of `S` that are lent meanwhile.
         let closure = Box::new(move |reader: Reader<'_>| closure(unsafe { S::views(reader) }));
-        let kind = Kind::Host(declared.then(|| Arc::new(arguments.accesses())));
+        let mut accesses = Accesses::default();
+        args.list(&mut accesses);
+        let kind = Kind::Host(declared.then(|| Arc::new(accesses)));
         let host = Host {
             state: device.state,
             arguments,
@@ -115,8 +118,8 @@ impl Host {
             (span.start, span.pitch) = (next as u64, span.row);
             next += lines(span) * size_of::<Line>();
         });
-        let pairs = || host.arguments.spans.iter().zip(&private.spans);
-        let copy = |dst: &Span, src: &Span| {
+        let pairs = || host.arguments.spans().zip(private.spans());
+        let copy = |dst: Span, src: Span| {
             // Keeps the closures of two graphs out of each other's bytes.
             static COPYING: Mutex<()> = Mutex::new(());
             let _alone = lock(&COPYING);

@@ -26,8 +26,8 @@ pub(crate) struct Level {
     pub flat: bool,
 }
 
-/// The allocations that one node touches, which are seldom more than two.
-pub(crate) type Memory = smallvec::SmallVec<[Arc<Allocation>; 2]>;
+/// The allocations that one node touches, which are seldom more than four.
+pub(crate) type Memory = smallvec::SmallVec<[Arc<Allocation>; 4]>;
 
 /// It keeps alive all that its node points at, in values that wait for launches in flight.
 #[derive(Clone)]
@@ -45,7 +45,7 @@ pub(crate) enum Payload {
     Ops,
     Solid(Arc<Solid>),
     Table(Arc<table::Shared>),
-    Kernel(Box<Call>),
+    Kernel(Call),
     Host(Arc<Retiring<Host>>),
     Child(Box<Level>),
     Imported(Arc<Retiring<Imported>>),
@@ -84,6 +84,7 @@ impl Payload {
         }
     }
 
+    #[inline]
     pub fn bodies(&self) -> &[Level] {
         match self {
             Self::Child(body) => std::slice::from_ref(body),
@@ -112,7 +113,7 @@ impl Payload {
 }
 
 impl Item {
-    #[inline]
+    #[inline(always)]
     pub fn is_flat(&self) -> bool {
         self.payload.bodies().is_empty() && self.memory.iter().all(|it| it.scratch_of().is_none())
     }

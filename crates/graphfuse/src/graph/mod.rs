@@ -14,6 +14,7 @@ mod volume;
 mod work;
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -110,6 +111,7 @@ impl Device {
     }
 }
 
+#[cold]
 fn stranger(node: Node) -> Error {
     Error::invalid(
         format_args!("the handle of node {} is of another graph", node.index()),
@@ -151,7 +153,13 @@ impl Graph {
         launch: Launch,
         args: S::Args<'_>,
     ) -> Result<Node> {
-        self.add(Work::kernel(&self.device, kernel, launch, args))
+        match kernel.check(&self.device, &launch, &args) {
+            Ok(args) => self.add_made(
+                #[inline(always)]
+                || Work::checked_kernel(kernel, launch, args),
+            ),
+            Err(error) => Err(self.refuse(error)),
+        }
     }
 
     /// A node that does nothing, where [edges](Self::edge) can meet.
@@ -160,6 +168,7 @@ impl Graph {
     }
 
     /// Makes `to` run after `from`. The optimiser keeps that order wherever it can affect a result.
+    #[inline]
     pub fn edge(&mut self, from: Node, to: Node) -> Result<()> {
         self.connect(from, to, EdgeData::default())
     }
@@ -214,6 +223,7 @@ impl Graph {
         self
     }
 
+    #[inline]
     fn connect(&mut self, from: Node, to: Node, data: EdgeData) -> Result<()> {
         if let Some(node) = [from, to].into_iter().find(|it| it.graph != self.level.id) {
             return Err(stranger(node));
@@ -237,18 +247,18 @@ impl Graph {
         error.at(Label(self.next_id(), self.name.take().as_deref()))
     }
 
-    /// Inlined, a node is written straight to its place.
+    /// The quick way to [`add`](Self::add): where `make` is inlined, its work goes straight to its place.
     #[inline(always)]
-    pub(crate) fn add(&mut self, work: Result<Work>) -> Result<Node> {
-        match work {
-            Ok(work) if self.scratch.is_empty() => Ok(self.push(work)),
-            Ok(work) => self.add_if_live(work),
-            Err(error) => Err(self.refuse(error)),
+    fn add_made(&mut self, make: impl FnOnce() -> Work) -> Result<Node> {
+        match self.scratch.is_empty() {
+            true => Ok(self.push(make())),
+            false => self.add(Ok(make())),
         }
     }
 
     #[inline(never)]
-    fn add_if_live(&mut self, work: Work) -> Result<Node> {
+    pub(crate) fn add(&mut self, work: Result<Work>) -> Result<Node> {
+        let work = work.map_err(|error| self.refuse(error))?;
         let (id, at) = (self.level.id, self.next_id());
         scratch::check_live(&self.plan, id, &self.scratch, at, &work.item)
             .map_err(|error| self.refuse(error))?;
@@ -257,27 +267,40 @@ impl Graph {
 
     #[inline(always)]
     fn push(&mut self, Work { kind, item }: Work) -> Node {
-        let (nodes, items) = (&mut self.plan.nodes, &mut self.level.items);
-        if items.len() == items.capacity() {
-            // Fourfold, since each growth copies them all.
-            nodes.reserve(3 * items.len());
-            items.reserve(3 * items.len());
-        }
-        let (name, enabled) = (self.name.take(), true);
-        let id = self.plan.add(PlanNode {
-            name,
-            kind,
-            enabled,
-        });
-        self.level.items.push(item);
-        let item = &self.level.items[id.index()];
+        let (graph, id) = (self.level.id, self.next_id());
+        let (name, enabled, item) = (self.name.take(), true, ManuallyDrop::new(item));
+        append(
+            &mut self.plan.nodes,
+            ManuallyDrop::new(PlanNode {
+                name,
+                kind,
+                enabled,
+            }),
+        );
+        let item = append(&mut self.level.items, item);
         if let Payload::Host(host) = &item.payload {
             host.label.get_or_init(|| self.plan.label(id).to_string());
         }
         self.level.flat &= item.is_flat();
-        let graph = self.level.id;
         Node { graph, id }
     }
+}
+
+/// With nothing to drop on a panic, `value` stays in registers until it is written to its place.
+#[inline(always)]
+fn append<T>(list: &mut Vec<T>, value: ManuallyDrop<T>) -> &T {
+    /// Fourfold, since each growth copies them all.
+    #[cold]
+    fn grow<T>(list: &mut Vec<T>) {
+        let more = (3 * list.len()).max(16);
+        u32::try_from(list.len() + more).expect("memory runs out before the ids do");
+        list.reserve(more);
+    }
+    while list.len() == list.capacity() {
+        grow(list);
+    }
+    list.push(ManuallyDrop::into_inner(value));
+    &list[list.len() - 1]
 }
 
 impl fmt::Debug for Graph {

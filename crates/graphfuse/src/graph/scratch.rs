@@ -58,11 +58,18 @@ impl Addresses {
     }
 
     #[inline]
+    pub fn op(&self, op: &Op) -> Op {
+        match self.is_empty() {
+            true => *op,
+            false => op.moved(|it| self.real(it)).expect("as aligned as before"),
+        }
+    }
+
+    #[inline]
     pub fn ops<'a>(&self, ops: &'a [Op]) -> Cow<'a, [Op]> {
-        let moved = |op: &Op| op.moved(|it| self.real(it)).expect("as aligned as before");
         match self.is_empty() {
             true => ops.into(),
-            false => ops.iter().map(moved).collect(),
+            false => ops.iter().map(|op| self.op(op)).collect(),
         }
     }
 

@@ -5,9 +5,9 @@
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use graphfuse_plan::graph::Kind;
+use graphfuse_plan::graph::{Kind, Transfer};
 use graphfuse_plan::optimise::{Fate, Map};
-use graphfuse_plan::{NodeId, Op, Plan, Source};
+use graphfuse_plan::{NodeId, Plan, Region, Source};
 
 use super::executable::{Backend, Ways};
 use super::{Executable, Level, Node, Payload, Update, Work};
@@ -33,8 +33,14 @@ trait Values {
 
 struct KernelValues<'a, 'b, S: Signature>(&'a Kernel<S>, &'a Launch, &'a S::Args<'b>);
 
-/// An op, and the window that it came from unless that was a descriptor.
-struct FillValue<'a>(Op, Option<&'a Window>);
+/// A value, and the bytes that it fills.
+struct FillValue<'a>(Target<'a>, Repeat);
+
+#[derive(Clone, Copy)]
+enum Target<'a> {
+    Buffer(&'a Window),
+    Descriptor(Region),
+}
 
 impl<S: Signature> Values for KernelValues<'_, '_, S> {
     #[inline(always)]
@@ -56,35 +62,53 @@ impl<S: Signature> Values for KernelValues<'_, '_, S> {
     }
 }
 
+impl<'a> FillValue<'a> {
+    #[inline]
+    fn of(entry: &'a Entry) -> Option<Self> {
+        if let &Form::Fill {
+            ref dst,
+            value,
+            period,
+        } = &entry.0
+        {
+            return Some(Self(Target::Buffer(dst), Repeat { value, period }));
+        }
+        let op = check::shape(entry).ok()??;
+        let Source::Value {
+            value,
+            element_size,
+        } = op.source()
+        else {
+            return None;
+        };
+        let period = element_size.into();
+        Some(Self(Target::Descriptor(op.dst()), Repeat { value, period }))
+    }
+}
+
 impl Values for FillValue<'_> {
     #[inline(always)]
     fn set(self, parts: Parts<'_>, id: NodeId, kept: NodeId) -> Option<()> {
-        let Self(op, window) = self;
-        let Kind::Transfer(running) = &mut parts.running[kept].kind else {
+        let Self(target, Repeat { value, period }) = self;
+        let Kind::Transfer(Transfer { op, .. }) = &mut parts.running[kept].kind else {
             return None;
         };
         let memory = parts.level.items[id.index()].memory.first()?;
-        let same_memory = match window {
-            Some(window) => Arc::ptr_eq(&window.allocation, memory),
-            None => memory.scratch_of().is_none(),
+        // The op has passed the rules, so a fill of the same bytes and element does too.
+        let same_bytes = match target {
+            Target::Buffer(it) => Arc::ptr_eq(&it.allocation, memory) && it.is(op.dst()),
+            Target::Descriptor(it) => memory.scratch_of().is_none() && it == op.dst(),
         };
-        let same_element = matches!(
-            (running.op.source(), op.source()),
-            (Source::Value { element_size: old, .. }, Source::Value { element_size: new, .. }) if old == new
-        );
-        let fits = same_memory
-            && !parts.map.follows_values
-            && same_element
-            && running.op.dst() == op.dst();
-        fits.then_some(())?;
+        let same_element = matches!(op.source(), Source::Value { element_size, .. } if period == element_size as usize);
+        (same_bytes && same_element && !parts.map.follows_values).then_some(())?;
         if let Some(places) = parts.places {
-            places.set_value(kept, &op)?;
+            places.set_value(kept, op.dst(), Repeat { value, period })?;
         }
-        running.op = op;
+        op.set_value(value);
         if let Some(given) = parts.given
             && let Kind::Transfer(given) = &mut given[id].kind
         {
-            given.op = op;
+            given.op = *op;
         }
         Some(())
     }
@@ -119,7 +143,7 @@ impl Executable {
     /// Replaces `node` as [`Graph::kernel`](crate::Graph::kernel) would have added it.
     ///
     /// It is quickest where only values change, not the kernel, its launch or its buffers.
-    #[inline]
+    #[inline(always)]
     pub fn kernel<S: Signature>(
         &mut self,
         node: Node,
@@ -129,20 +153,23 @@ impl Executable {
     ) -> Result<Update> {
         match self.set(node, KernelValues(kernel, &launch, &args)) {
             Some(()) => Ok(Update::InPlace),
-            None => self.replace_kernel(node, kernel, launch, args),
+            None => self.any_kernel(node, kernel, launch, args),
         }
     }
 
     #[cold]
     #[inline(never)]
-    fn replace_kernel<S: Signature>(
+    fn any_kernel<S: Signature>(
         &mut self,
         node: Node,
         kernel: &Kernel<S>,
         launch: Launch,
         args: S::Args<'_>,
     ) -> Result<Update> {
-        self.replace(node, Work::kernel(&self.device, kernel, launch, args))
+        match self.set_inside(node, KernelValues(kernel, &launch, &args)) {
+            Some(()) => Ok(Update::InPlace),
+            None => self.replace(node, Work::kernel(&self.device, kernel, launch, args)),
+        }
     }
 
     /// Replaces `node` as [`Graph::entry`](crate::Graph::entry) would have added it.
@@ -150,31 +177,29 @@ impl Executable {
     /// It is quickest where only a fill's value changes.
     pub fn entry(&mut self, node: Node, entry: impl Into<Entry>) -> Result<Update> {
         let entry = entry.into();
-        let window = match &entry.0 {
-            Form::Fill { dst, .. } => Some(dst),
-            _ => None,
-        };
-        let op = check::shape(&entry).ok().flatten();
-        match op.and_then(|op| self.set(node, FillValue(op, window))) {
+        match FillValue::of(&entry).and_then(|fill| self.set(node, fill)) {
             Some(()) => Ok(Update::InPlace),
-            None => self.replace_entry(node, entry),
+            None => self.any_entry(node, entry),
         }
     }
 
     #[cold]
     #[inline(never)]
-    fn replace_entry(&mut self, node: Node, entry: Entry) -> Result<Update> {
-        self.replace(node, Work::entry(&self.device, entry))
+    fn any_entry(&mut self, node: Node, entry: Entry) -> Result<Update> {
+        match FillValue::of(&entry).and_then(|fill| self.set_inside(node, fill)) {
+            Some(()) => Ok(Update::InPlace),
+            None => self.replace(node, Work::entry(&self.device, entry)),
+        }
     }
 
     /// Replaces `node` as [`Graph::zero`](crate::Graph::zero) would have added it.
-    #[inline]
+    #[inline(always)]
     pub fn zero<T: Pod>(&mut self, node: Node, dst: impl AsRef<Buffer<T>>) -> Result<Update> {
         self.repeat(node, dst.as_ref(), Repeat::zero::<T>())
     }
 
     /// Replaces `node` as [`Graph::fill`](crate::Graph::fill) would have added it.
-    #[inline]
+    #[inline(always)]
     pub fn fill<T: Pod>(
         &mut self,
         node: Node,
@@ -185,32 +210,22 @@ impl Executable {
     }
 
     /// Makes no [`Entry`] unless it must, since that would count a reference.
-    #[inline]
+    #[inline(always)]
     fn repeat<T: Pod>(&mut self, node: Node, dst: &Buffer<T>, repeat: Repeat) -> Result<Update> {
-        let window = &dst.window;
-        let op = || {
-            Op::fill(
-                window.region()?,
-                repeat.value,
-                repeat.period.try_into().ok()?,
-            )
-        };
-        match op().and_then(|op| self.set(node, FillValue(op, Some(window)))) {
+        match self.set(node, FillValue(Target::Buffer(&dst.window), repeat)) {
             Some(()) => Ok(Update::InPlace),
-            None => self.replace_entry(node, Entry::repeating(dst, repeat)),
+            None => self.any_entry(node, Entry::repeating(&dst.window, repeat)),
         }
     }
 
+    /// For a node of the outermost graph.
     #[inline(always)]
     fn set(&mut self, node: Node, values: impl Values) -> Option<()> {
-        match node.graph == self.level.id {
-            true => self.parts().0.set(node.id, values),
-            false => self.set_inside(node, values),
-        }
+        (node.graph == self.level.id).then_some(())?;
+        self.parts().0.set(node.id, values)
     }
 
-    #[cold]
-    #[inline(never)]
+    /// For a node of any other.
     fn set_inside(&mut self, node: Node, values: impl Values) -> Option<()> {
         let (parts, ways) = self.parts();
         let mut way = ways.get(&node.graph)?.iter();

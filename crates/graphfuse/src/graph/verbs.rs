@@ -7,7 +7,9 @@ use bytemuck::Pod;
 use graphfuse_plan::graph::Condition;
 
 use super::{Executable, Graph, MemOp, Node, Update, Volume, Work};
-use crate::{Buffer, Entry, Event, Result, Signature, Stream, Table};
+use crate::entry::Repeat;
+use crate::memory::Window;
+use crate::{Buffer, Entry, Event, Result, Signature, Stream, Table, check};
 
 /// Writes each verb for both types, from the expression that checks its work.
 macro_rules! verbs {
@@ -41,23 +43,56 @@ macro_rules! verbs {
 impl Graph {
     /// Sets every byte to zero.
     pub fn zero<T: Pod>(&mut self, dst: impl AsRef<Buffer<T>>) -> Result<Node> {
-        self.entry(Entry::zero(dst))
+        self.repeat(&dst.as_ref().window, Repeat::zero::<T>())
     }
 
     /// Sets every element to `value`, as [`Entry::fill`] does.
     #[doc(alias = "memset")]
     pub fn fill<T: Pod>(&mut self, dst: impl AsRef<Buffer<T>>, value: T) -> Result<Node> {
-        self.entry(Entry::fill(dst, value))
+        self.repeat(&dst.as_ref().window, Repeat::of(&value))
+    }
+
+    /// Copies `src` to `dst`, as [`Entry::copy`] does. Either may be pinned, and have gaps.
+    #[doc(alias = "memcpy")]
+    pub fn copy<T: Pod>(
+        &mut self,
+        dst: impl AsRef<Buffer<T>>,
+        src: impl AsRef<Buffer<T>>,
+    ) -> Result<Node> {
+        let (dst, src) = (dst.as_ref(), src.as_ref());
+        match check::plain_copy(&self.device, &dst.window, &src.window) {
+            Some(op) => self.add_made(
+                #[inline(always)]
+                || Work::transfer(op, &dst.window, Some(&src.window)),
+            ),
+            None => self.entry(Entry::copy(dst, src)),
+        }
+    }
+
+    fn repeat(&mut self, dst: &Window, repeat: Repeat) -> Result<Node> {
+        match check::plain_fill(&self.device, dst, repeat) {
+            Some(op) => self.add_made(
+                #[inline(always)]
+                || Work::transfer(op, dst, None),
+            ),
+            None => self.entry(Entry::repeating(dst, repeat)),
+        }
+    }
+}
+
+impl Executable {
+    /// Replaces `node` as [`Graph::copy`] would have added it.
+    pub fn copy<T: Pod>(
+        &mut self,
+        node: Node,
+        dst: impl AsRef<Buffer<T>>,
+        src: impl AsRef<Buffer<T>>,
+    ) -> Result<Update> {
+        self.entry(node, Entry::copy(dst, src))
     }
 }
 
 verbs! {
-    /// Copies `src` to `dst`, as [`Entry::copy`] does. Either may be pinned, and have gaps.
-    #[doc(alias = "memcpy")]
-    fn copy[T: Pod](device, dst: impl AsRef<Buffer<T>>, src: impl AsRef<Buffer<T>>) {
-        Work::entry(device, Entry::copy(dst, src))
-    }
-
     /// Copies a box to another of the same shape.
     fn copy_3d[T: Pod](device, dst: &Volume<T>, src: &Volume<T>) {
         Work::copy_3d(device, dst, src)

@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use graphfuse_plan::graph::{self, Attributes, Condition, Kind, MAX_DEPTH, Transfer};
+use graphfuse_plan::graph::{self, Condition, Kind, MAX_DEPTH, Transfer};
 use graphfuse_plan::{Op, Plan, Waves};
 
 use smallvec::smallvec;
 
 use super::{Graph, Item, Level, Memory, Payload};
-use crate::check::{self, Checker};
-use crate::entry::Form;
-use crate::memory::Held;
+use crate::check::Checker;
+use crate::kernel::{Arguments, Call, Checked};
+use crate::memory::{Held, Window};
 use crate::{
     Buffer, Device, Entry, Error, ErrorKind, Event, Kernel, Launch, Result, Signature, Table,
 };
@@ -34,7 +34,7 @@ fn batch_of(device: &Device, ops: Arc<[Op]>) -> Kind {
 }
 
 impl Work {
-    #[inline]
+    #[inline(always)]
     pub fn new(kind: Kind, payload: Payload, memory: impl Into<Memory>) -> Self {
         let item = Item {
             payload,
@@ -44,22 +44,22 @@ impl Work {
         Self { kind, item }
     }
 
+    /// A fill or copy that has passed the rules, in buffers that may be used. A fill has no `src`.
     #[inline(always)]
-    pub fn entry(device: &Device, entry: Entry) -> Result<Self> {
-        // A buffer names its allocation, so its fill needs no checker unless it is to be refused.
-        if matches!(&entry.0, Form::Fill { dst, .. } if dst.require_usable(device, true).is_ok())
-            && let Some(op) = check::shape(&entry)?
-            && let Form::Fill { dst: window, .. } = entry.0
-        {
-            let (dst, src) = (window.allocation.place, window.allocation.place);
-            let memory: Memory = smallvec![window.allocation];
-            let kind = Kind::Transfer(Transfer { op, dst, src });
-            return Ok(Self::new(kind, Payload::Ops, memory));
+    pub fn transfer(op: Op, dst: &Window, src: Option<&Window>) -> Self {
+        let mut memory: Memory = smallvec![dst.allocation.clone()];
+        if let Some(src) = src {
+            memory.push(src.allocation.clone());
         }
-        Self::any_entry(device, entry)
+        let (dst, src) = (dst.allocation.place, src.unwrap_or(dst).allocation.place);
+        Self::new(
+            Kind::Transfer(Transfer { op, dst, src }),
+            Payload::Ops,
+            memory,
+        )
     }
 
-    fn any_entry(device: &Device, entry: Entry) -> Result<Self> {
+    pub fn entry(device: &Device, entry: Entry) -> Result<Self> {
         let mut checker = checker(device);
         let kind = match checker.check(entry)? {
             Some(checked) => Kind::Transfer(Transfer {
@@ -110,29 +110,34 @@ impl Work {
         Ok(Self::new(Kind::Other("table".into()), payload, memory))
     }
 
-    #[inline(always)]
     pub fn kernel<S: Signature>(
         device: &Device,
         kernel: &Kernel<S>,
         launch: Launch,
         args: S::Args<'_>,
     ) -> Result<Self> {
-        let mut memory = Memory::new();
-        let call = kernel.call(device, launch, args, &mut memory)?;
-        let kind = Kind::Kernel(Arc::new(graph::Kernel {
-            name: call.function.name.clone(),
-            grid: launch.grid,
-            block: launch.block,
-            shared_bytes: launch.shared_bytes,
-            accesses: (!call.function.barrier).then(|| call.arguments.accesses()),
-            attributes: Attributes {
-                cooperative: launch.cooperative,
-                cluster: launch.cluster,
-                priority: launch.priority,
-                ..Attributes::default()
-            },
-        }));
-        Ok(Self::new(kind, Payload::Kernel(call), memory))
+        let args = kernel.check(device, &launch, &args)?;
+        Ok(Self::checked_kernel(kernel, launch, args))
+    }
+
+    /// They must have passed [`Kernel::check`].
+    #[inline(always)]
+    pub fn checked_kernel<S: Signature>(
+        kernel: &Kernel<S>,
+        launch: Launch,
+        args: Checked<'_, '_, S>,
+    ) -> Self {
+        let (described, arguments) = (
+            kernel.function.describe(&launch, args),
+            Arguments::new(args),
+        );
+        let (memory, function) = (args.memory(), kernel.function.clone());
+        let call = Call {
+            function,
+            launch,
+            arguments,
+        };
+        Self::new(Kind::Kernel(described), Payload::Kernel(call), memory)
     }
 
     pub fn record(device: &Device, event: &Event) -> Result<Self> {

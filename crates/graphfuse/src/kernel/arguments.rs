@@ -3,13 +3,11 @@
 use std::sync::Arc;
 
 use graphfuse_plan::Region;
-use graphfuse_plan::graph::Accesses;
-use smallvec::SmallVec;
+use graphfuse_plan::graph::{Access, Accesses};
 
-use super::Signature;
+use super::{Checked, Signature};
 use crate::graph::Memory;
 use crate::memory::{Allocation, Window};
-use crate::{Device, Error, Result};
 
 /// One argument, as the caller passed it.
 pub enum Given<'a> {
@@ -49,8 +47,11 @@ pub(crate) struct Span {
     offset: u32,
 }
 
+/// A [`Span`] as it is stored.
+type Packed = [u64; 5];
+
 impl Span {
-    #[inline]
+    #[inline(always)]
     fn new(lent: &Lent<'_>, offset: u32) -> Self {
         let window = lent.window;
         Self {
@@ -60,6 +61,30 @@ impl Span {
             pitch: window.pitch,
             writes: lent.writes,
             offset,
+        }
+    }
+
+    #[inline(always)]
+    fn pack(self) -> Packed {
+        let rest = u64::from(self.offset) << 1 | u64::from(self.writes);
+        [
+            self.start,
+            self.row as u64,
+            self.rows as u64,
+            self.pitch as u64,
+            rest,
+        ]
+    }
+
+    #[inline(always)]
+    fn unpack(&[start, row, rows, pitch, rest]: &Packed) -> Self {
+        Self {
+            start,
+            row: row as usize,
+            rows: rows as usize,
+            pitch: pitch as usize,
+            writes: rest & 1 == 1,
+            offset: (rest >> 1) as u32,
         }
     }
 
@@ -75,17 +100,20 @@ impl Span {
 }
 
 /// No span that is written shares a byte with another.
-#[derive(Clone, Default)]
-pub(crate) struct Arguments {
-    /// Every value and address, with no padding between them.
-    pub bytes: SmallVec<[u8; 32]>,
-    pub spans: SmallVec<[Span; 2]>,
+///
+/// One allocation holds the number of spans, the spans, and then the [bytes](Self::bytes).
+#[derive(Clone)]
+pub(crate) struct Arguments(Box<[u64]>);
+
+/// Where the bytes of [`Arguments`] start, after this many spans.
+const fn words_before_bytes(spans: usize) -> usize {
+    1 + spans * (size_of::<Packed>() / size_of::<u64>())
 }
 
 /// Hands out arguments in order.
 pub struct Reader<'a> {
     bytes: &'a [u8],
-    spans: std::slice::Iter<'a, Span>,
+    spans: std::slice::Iter<'a, Packed>,
 }
 
 impl<'a> Reader<'a> {
@@ -95,172 +123,153 @@ impl<'a> Reader<'a> {
 
     pub(super) fn span(&mut self) -> Span {
         self.value(size_of::<u64>());
-        *self.spans.next().expect("as many as were given")
+        Span::unpack(self.spans.next().expect("as many as were given"))
+    }
+}
+
+/// Visits each buffer among `args`, with its index among the buffers and its span.
+#[inline(always)]
+pub(super) fn each_buffer<S: Signature>(
+    args: &S::Args<'_>,
+    mut visit: impl FnMut(usize, &Lent<'_>, Span),
+) {
+    let (mut index, mut offset) = (0, 0);
+    S::each(
+        args,
+        #[inline(always)]
+        |given| {
+            if let Given::Memory(lent) = &given {
+                visit(index, lent, Span::new(lent, offset));
+                index += 1;
+            }
+            offset += given.bytes().len() as u32;
+        },
+    );
+}
+
+impl<S: Signature> Checked<'_, '_, S> {
+    /// Adds what the buffers read and write to `accesses`.
+    #[inline(always)]
+    pub fn list(self, accesses: &mut Accesses) {
+        for writes in [false, true] {
+            each_buffer::<S>(
+                self.0,
+                #[inline(always)]
+                |_, _, span| {
+                    if span.writes == writes
+                        && let Some(region) = span.region()
+                    {
+                        accesses.add(Access { region, writes });
+                    }
+                },
+            );
+        }
+    }
+
+    /// The allocation behind each buffer.
+    #[inline(always)]
+    pub fn memory(self) -> Memory {
+        let mut memory = Memory::new();
+        each_buffer::<S>(
+            self.0,
+            #[inline(always)]
+            |_, lent, _| memory.push(lent.window.allocation.clone()),
+        );
+        memory
     }
 }
 
 impl Arguments {
-    /// Also gives the allocation behind each span.
-    #[inline]
-    pub fn new<S: Signature>(device: &Device, args: &S::Args<'_>) -> Result<(Self, Memory)> {
-        let (mut this, mut memory) = (Self::default(), Memory::new());
-        this.take::<S>(device, args, &mut memory)?;
-        Ok((this, memory))
-    }
-
-    /// The same in place, for arguments that are still empty.
-    #[inline]
-    pub fn take<S: Signature>(
-        &mut self,
-        device: &Device,
-        args: &S::Args<'_>,
-        memory: &mut Memory,
-    ) -> Result<()> {
-        let (mut index, mut offset, mut outcome) = (0, 0, Ok(()));
-        S::each(
+    #[inline(always)]
+    pub fn new<S: Signature>(Checked(args): Checked<'_, '_, S>) -> Self {
+        let words = words_before_bytes(S::BUFFERS) + S::BYTES.div_ceil(size_of::<u64>());
+        let mut this = Self(vec![S::BUFFERS as u64; words].into());
+        let spans = this.0[1..].as_chunks_mut().0;
+        each_buffer::<S>(
             args,
             #[inline(always)]
-            |given| {
-                if let (Given::Memory(lent), Ok(())) = (given, &outcome) {
-                    let span = Span::new(&lent, offset);
-                    if let Err(error) = check(device, &lent)
-                        .and_then(|()| check_apart(&self.spans, &span, S::SIZES))
-                    {
-                        outcome = Err(in_argument(error, index));
-                    }
-                    self.spans.push(span);
-                    memory.push(lent.window.allocation.clone());
-                }
-                offset += S::SIZES[index] as u32;
-                index += 1;
-            },
+            |index, _, span| spans[index] = span.pack(),
         );
-        outcome?;
-        self.bytes = SmallVec::from_elem(0, S::SIZES.iter().sum());
-        self.pack::<S>(args);
-        Ok(())
+        this.pack::<S>(args);
+        this
     }
 
-    /// Whether the buffers among `args` are these, whose allocations are `memory`.
+    fn packed(&self) -> &[Packed] {
+        &self.0[1..].as_chunks().0[..self.0[0] as usize]
+    }
+
+    pub fn spans(&self) -> impl Iterator<Item = Span> {
+        self.packed().iter().map(Span::unpack)
+    }
+
+    /// Starts with every value and address, with no padding between them.
     #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        bytemuck::cast_slice(&self.0[words_before_bytes(self.0[0] as usize)..])
+    }
+
+    /// Whether the buffers among `args` are these, which have its signature and the allocations `memory`.
+    #[inline(always)]
     pub fn has_buffers_of<S: Signature>(
         &self,
         memory: &[Arc<Allocation>],
         args: &S::Args<'_>,
     ) -> bool {
-        let (mut ours, mut same) = (self.spans.iter().zip(memory), true);
-        S::each(args, |given| {
-            if let Given::Memory(lent) = given {
-                same &= ours.next().is_some_and(|(span, allocation)| {
-                    *span == Span::new(&lent, span.offset)
-                        && Arc::ptr_eq(allocation, &lent.window.allocation)
-                });
-            }
-        });
+        let (spans, mut same) = (
+            self.0[1..words_before_bytes(S::BUFFERS)].as_chunks::<5>().0,
+            true,
+        );
+        each_buffer::<S>(
+            args,
+            #[inline(always)]
+            |index, lent, span| {
+                let ours = Span::unpack(&spans[index]);
+                same = same
+                    && (ours.start, ours.row, ours.rows, ours.pitch)
+                        == (span.start, span.row, span.rows, span.pitch)
+                    && Arc::ptr_eq(&memory[index], &lent.window.allocation);
+            },
+        );
         same
     }
 
     /// Takes the values of `args`, which must have this signature and these buffers.
     #[inline(always)]
     pub fn pack<S: Signature>(&mut self, args: &S::Args<'_>) {
-        let mut rest = &mut self.bytes[..S::SIZES.iter().sum()];
-        S::each(args, |given| {
-            let bytes = given.bytes();
-            let place = rest.split_off_mut(..bytes.len());
-            place.expect("the sizes add up").copy_from_slice(bytes);
-        });
+        let words = &mut self.0[words_before_bytes(S::BUFFERS)..];
+        let mut rest = &mut bytemuck::cast_slice_mut(words)[..S::BYTES];
+        S::each(
+            args,
+            #[inline(always)]
+            |given| {
+                let bytes = given.bytes();
+                let place = rest.split_off_mut(..bytes.len());
+                place.expect("the sizes add up").copy_from_slice(bytes);
+            },
+        );
     }
 
     /// The same arguments, with each span changed by `change`.
     pub fn moved(&self, mut change: impl FnMut(&mut Span)) -> Self {
         let mut moved = self.clone();
-        for span in &mut moved.spans {
-            change(span);
-            moved.bytes[span.offset as usize..][..size_of::<u64>()]
+        let (spans, bytes) = moved
+            .0
+            .split_at_mut(words_before_bytes(self.packed().len()));
+        let bytes: &mut [u8] = bytemuck::cast_slice_mut(bytes);
+        for packed in spans[1..].as_chunks_mut().0 {
+            let mut span = Span::unpack(packed);
+            change(&mut span);
+            *packed = span.pack();
+            bytes[span.offset as usize..][..size_of::<u64>()]
                 .copy_from_slice(&span.start.to_ne_bytes());
         }
         moved
     }
 
-    #[inline]
-    pub fn accesses(&self) -> Accesses {
-        let mut accesses = Accesses::default();
-        for span in &self.spans {
-            match span.region() {
-                Some(region) if span.writes => accesses.writes.push(region),
-                Some(region) => accesses.reads.push(region),
-                None => {}
-            }
-        }
-        accesses
-    }
-
     pub fn reader(&self) -> Reader<'_> {
         Reader {
-            bytes: &self.bytes,
-            spans: self.spans.iter(),
+            bytes: self.bytes(),
+            spans: self.packed().iter(),
         }
-    }
-}
-
-#[cold]
-fn in_argument(error: Error, index: usize) -> Error {
-    error.at(format_args!("argument {index}"))
-}
-
-#[inline]
-fn check(device: &Device, lent: &Lent<'_>) -> Result<()> {
-    lent.window.require_usable(device, lent.writes)?;
-    if !lent.gaps && !lent.window.is_contiguous() {
-        return Err(Error::invalid(
-            format_args!(
-                "its rows have {} bytes and lie {} apart, but the parameter takes no gaps",
-                lent.window.row, lent.window.pitch
-            ),
-            "pass one row, or declare the parameter as In2d or InOut2d",
-        ));
-    }
-    Ok(())
-}
-
-#[inline]
-fn check_apart(earlier: &[Span], new: &Span, sizes: &[usize]) -> Result<()> {
-    let meets = |old: &&Span| {
-        (old.writes || new.writes)
-            && (old.region().zip(new.region())).is_some_and(|(old, new)| old.overlaps(&new))
-    };
-    let Some(old) = earlier.iter().find(meets) else {
-        return Ok(());
-    };
-    let index = (0..).find(|&index| sizes[..index].iter().sum::<usize>() == old.offset as usize);
-    Err(Error::invalid(
-        format_args!(
-            "it shares bytes with argument {}, and one of the two is written",
-            index.unwrap_or(0)
-        ),
-        "pass buffers that lie apart; to work in place, take the buffer once, as InOut",
-    ))
-}
-
-impl Window {
-    /// Whether work for `device` may read it or, if `writes`, write it.
-    #[inline]
-    pub(crate) fn require_usable(&self, device: &Device, writes: bool) -> Result<()> {
-        if !std::ptr::eq(self.allocation.state, device.state) {
-            return Err(Error::invalid(
-                format_args!(
-                    "it is memory of {}, but the work is for {device}",
-                    self.allocation.state.device()
-                ),
-                format_args!("allocate it on {device}"),
-            ));
-        }
-        if writes && !self.allocation.writable {
-            return Err(Error::invalid(
-                "it is read-only memory, but may be written",
-                "pass other memory, or wrap this with Access::ReadWrite",
-            ));
-        }
-        Ok(())
     }
 }

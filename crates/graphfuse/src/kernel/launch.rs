@@ -45,7 +45,7 @@ pub struct Launch {
 // These hold on every GPU that the supported drivers serve.
 const LARGEST_GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];
 const LARGEST_BLOCK: [u32; 3] = [1024, 1024, 64];
-const MOST_THREADS: u64 = 1024;
+const MOST_THREADS: u32 = 1024;
 const LARGEST_CLUSTER: u64 = 8;
 
 #[inline]
@@ -56,13 +56,19 @@ pub(crate) fn volume(size: [u32; 3]) -> u64 {
 #[inline(always)]
 fn check_size(field: &str, size: [u32; 3], largest: [u32; 3]) -> Result<()> {
     let fits = |axis: usize| (1..=largest[axis]).contains(&size[axis]);
-    if fits(0) && fits(1) && fits(2) {
-        return Ok(());
+    match fits(0) && fits(1) && fits(2) {
+        true => Ok(()),
+        false => Err(beyond(field, size, largest)),
     }
-    Err(Error::invalid(
+}
+
+#[cold]
+#[inline(never)]
+fn beyond(field: &str, size: [u32; 3], largest: [u32; 3]) -> Error {
+    Error::invalid(
         format_args!("{field} is {size:?}, but must lie within [1, 1, 1] and {largest:?}"),
         "use 1 for an unused dimension, and loop inside the kernel over what is beyond the limit",
-    ))
+    )
 }
 
 impl Launch {
@@ -130,11 +136,11 @@ impl Launch {
         !self.has_attributes_of(&Self::new(1, 1))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check(&self) -> Result<()> {
         check_size("grid", self.grid, LARGEST_GRID)?;
         check_size("block", self.block, LARGEST_BLOCK)?;
-        if volume(self.block) > MOST_THREADS {
+        if self.block.iter().product::<u32>() > MOST_THREADS {
             return Err(Error::invalid(
                 format_args!(
                     "block is {:?}, but a block has at most {MOST_THREADS} threads",
@@ -143,9 +149,10 @@ impl Launch {
                 "use more blocks of fewer threads",
             ));
         }
-        let Some(cluster) = self.cluster else {
-            return Ok(());
-        };
+        self.cluster.map_or(Ok(()), |it| self.check_cluster(it))
+    }
+
+    fn check_cluster(&self, cluster: [u32; 3]) -> Result<()> {
         let divides = (self.grid.iter().zip(cluster)).all(|(grid, size)| grid.is_multiple_of(size));
         if !divides || volume(cluster) > LARGEST_CLUSTER {
             return Err(Error::invalid(

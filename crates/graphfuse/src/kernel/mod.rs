@@ -1,6 +1,7 @@
 //! Other people's kernels: declared once, then launched by safe code.
 
 mod arguments;
+mod check;
 mod declare;
 mod launch;
 mod module;
@@ -11,7 +12,10 @@ mod rows;
 use std::fmt;
 use std::sync::Arc;
 
+use graphfuse_plan::graph::{self, Accesses, Attributes};
+
 pub(crate) use arguments::{Arguments, Reader, Span};
+pub(crate) use check::Checked;
 pub use declare::Declaration;
 pub(crate) use launch::volume;
 pub use launch::{Dims, Launch};
@@ -21,7 +25,7 @@ pub use param::{In, In2d, InOut, InOut2d, Param, Signature};
 pub use rows::{Rows, RowsMut};
 
 use crate::cuda::LoadedFunction;
-use crate::graph::{Memory, Work};
+use crate::graph::Work;
 use crate::{Device, Error, Result, Stream};
 
 /// A kernel whose parameters are the tuple `S`. It comes from [`Module::kernel`].
@@ -85,38 +89,60 @@ impl<S: Signature> Kernel<S> {
         broken.map(|&(rule, _)| rule)
     }
 
-    /// Adds the allocation behind each buffer to `memory`.
-    #[inline]
-    pub(crate) fn call(
+    /// Applies every rule.
+    #[inline(always)]
+    pub(crate) fn check<'a, 'b>(
         &self,
         device: &Device,
-        launch: Launch,
-        args: S::Args<'_>,
-        memory: &mut Memory,
-    ) -> Result<Box<Call>> {
-        let mut call = Box::new(Call {
-            function: self.function.clone(),
-            launch,
-            arguments: Arguments::default(),
-        });
-        let mut check = || {
-            self.function.check(device, &launch)?;
-            call.arguments.take::<S>(device, &args, memory)?;
-            match self.broken_rule(&call.launch, &args) {
-                None => Ok(()),
-                Some(rule) => Err(Error::invalid(
-                    format_args!("its declaration requires that {rule}"),
-                    "change the arguments or the launch so that this holds",
-                )),
-            }
-        };
-        check().map_err(|error| error.at(format_args!("kernel {:?}", self.name())))?;
-        Ok(call)
+        launch: &Launch,
+        args: &'a S::Args<'b>,
+    ) -> Result<Checked<'a, 'b, S>> {
+        let blame = |error: Error| error.at(format_args!("kernel {:?}", self.name()));
+        self.function.check(device, launch).map_err(blame)?;
+        let checked = Checked::<S>::new(device, args).map_err(blame)?;
+        if let Some(rule) = self.broken_rule(launch, args) {
+            return Err(blame(Error::invalid(
+                format_args!("its declaration requires that {rule}"),
+                "change the arguments or the launch so that this holds",
+            )));
+        }
+        Ok(checked)
     }
 }
 
 impl Function {
-    #[inline]
+    /// The launch as a plan sees it. Made in its place, it costs half of what moving it there would.
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    pub fn describe<S: Signature>(
+        &self,
+        launch: &Launch,
+        args: Checked<'_, '_, S>,
+    ) -> Arc<graph::Kernel> {
+        let shared = Arc::<graph::Kernel>::new_uninit();
+        // SAFETY: nothing else refers to the new allocation.
+        let place = unsafe { &mut *Arc::as_ptr(&shared).cast_mut() };
+        let kernel = place.write(graph::Kernel {
+            name: self.name.clone(),
+            grid: launch.grid,
+            block: launch.block,
+            shared_bytes: launch.shared_bytes,
+            accesses: (!self.barrier).then(Accesses::default),
+            attributes: Attributes {
+                cooperative: launch.cooperative,
+                cluster: launch.cluster,
+                priority: launch.priority,
+                ..Attributes::default()
+            },
+        });
+        if let Some(accesses) = &mut kernel.accesses {
+            args.list(accesses);
+        }
+        // SAFETY: it has just been written.
+        unsafe { shared.assume_init() }
+    }
+
+    #[inline(always)]
     fn check(&self, device: &Device, launch: &Launch) -> Result<()> {
         if self.device != *device {
             return Err(Error::invalid(

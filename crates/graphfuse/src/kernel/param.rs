@@ -37,6 +37,9 @@ pub trait Param: sealed::Sealed + 'static {
     const SIZE: usize;
 
     #[doc(hidden)]
+    const IS_BUFFER: bool;
+
+    #[doc(hidden)]
     fn give<'a>(arg: &'a Self::Arg<'_>) -> Given<'a>;
 
     /// # Safety
@@ -53,6 +56,7 @@ impl<T: Pod> Param for T {
     type View<'a> = T;
 
     const SIZE: usize = size_of::<T>();
+    const IS_BUFFER: bool = false;
 
     #[inline]
     fn give<'a>(arg: &'a T) -> Given<'a> {
@@ -73,6 +77,7 @@ macro_rules! buffers {
             type View<'a> = $view;
 
             const SIZE: usize = size_of::<u64>();
+            const IS_BUFFER: bool = true;
 
             #[inline]
             fn give<'a>(arg: &'a &Buffer<T>) -> Given<'a> {
@@ -115,6 +120,12 @@ pub trait Signature: sealed_tuple::Sealed + 'static {
     const SIZES: &'static [usize];
 
     #[doc(hidden)]
+    const BYTES: usize;
+
+    #[doc(hidden)]
+    const BUFFERS: usize;
+
+    #[doc(hidden)]
     fn each(args: &Self::Args<'_>, visit: impl FnMut(Given<'_>));
 
     /// # Safety
@@ -137,6 +148,8 @@ macro_rules! tuples {
             type Views<'a> = ($($name::View<'a>,)*);
 
             const SIZES: &'static [usize] = &[$($name::SIZE),*];
+            const BYTES: usize = 0 $(+ $name::SIZE)*;
+            const BUFFERS: usize = 0 $(+ $name::IS_BUFFER as usize)*;
 
             #[inline(always)]
             fn each(($($name,)*): &Self::Args<'_>, mut visit: impl FnMut(Given<'_>)) {

@@ -45,6 +45,14 @@ impl Window {
         )
     }
 
+    /// Whether that is its [`region`](Self::region).
+    #[inline]
+    pub fn is(&self, region: Region) -> bool {
+        (self.start, self.row as u64, self.rows as u64)
+            == (region.start(), region.row(), region.rows())
+            && (self.rows == 1 || self.pitch as u64 == region.pitch())
+    }
+
     #[inline]
     pub fn bytes(&self) -> usize {
         self.row * self.rows

@@ -173,8 +173,8 @@ impl Footprint {
         }
         if hidden || node.kind.accesses(&mut Vec::new()) {
             let accesses = true_accesses(node);
-            accesses.reads.iter().for_each(|&region| mark(0, region));
-            accesses.writes.iter().for_each(|&region| mark(1, region));
+            accesses.reads().iter().for_each(|&region| mark(0, region));
+            accesses.writes().iter().for_each(|&region| mark(1, region));
         }
         for inner in node.kind.bodies().iter().flat_map(|body| &body.nodes) {
             self.add(inner, hidden);

@@ -444,6 +444,31 @@ fn kernels_that_conflict_or_are_too_few_stay_in_their_chain() {
     }
 }
 
+/// Kernels of unequal length ran up to 1.7 times as long where fewer forks had cost them new waits.
+#[test]
+fn kernels_in_the_order_of_their_data_gain_no_wait() {
+    let mut fused = 0;
+    for seed in 0..1000 {
+        let rng = &mut fastrand::Rng::with_seed(seed);
+        let (pages, fills) = (rng.u64(8..40), 8 * (seed % 2));
+        let kernels = (0..32).map(|_| {
+            let reads = Vec::from_iter(rng.bool().then(|| page(rng.u64(..pages))));
+            kernel(&reads, &[page(rng.u64(..pages))])
+        });
+        let mut plan = unordered(kernels.chain((0..fills).map(|at| fill(page(100 + at), 1))));
+        plan.edges = order::infer(&plan).unwrap();
+        let new = optimised(&plan);
+        fused += new.map.counts().fused;
+        let [before, after] = [&plan, &new.plan].map(|it| closure(it.nodes.len(), &it.edges));
+        let place = |old: usize| new.map.fates[old].node().unwrap().index();
+        for (a, b) in (0..32).flat_map(|a| (0..32).map(move |b| (a, b))) {
+            let (was, is) = (before[a] >> b & 1, after[place(a)] >> place(b) & 1);
+            assert_eq!(was, is, "seed {seed}: {a} and {b}");
+        }
+    }
+    assert!(fused > 3000, "{fused}");
+}
+
 #[test]
 fn kernels_that_overlap_still_do_after_fusion() {
     let pipeline = |at: u64| {

@@ -163,11 +163,35 @@ impl Instance {
         Ok(ManuallyDrop::new(graph).raw)
     }
 
+    /// Whether a launch on `lane` needs nothing but the driver's call, as most in a loop do.
+    #[inline(always)]
+    pub fn is_ready_on(&self, lane: &Arc<Lane>) -> bool {
+        self.is_up_to_date() && self.ran_last_on(lane) && lane.is_ready()
+    }
+
+    #[inline(always)]
+    fn is_up_to_date(&self) -> bool {
+        !self.spoilt && self.outdated.is_empty()
+    }
+
+    #[inline(always)]
+    fn ran_last_on(&self, lane: &Arc<Lane>) -> bool {
+        matches!(&self.last, Some((last, false)) if Arc::ptr_eq(last, lane))
+    }
+
+    /// # Safety
+    /// It must be [ready](Self::is_ready_on), and its memory locked.
+    #[inline(always)]
+    pub unsafe fn launch_again(&mut self, lane: &Lane) -> Result<()> {
+        // SAFETY: as in `launch`.
+        lane.submit_ready(|queue| unsafe { self.exec.launch(queue) })
+    }
+
     /// # Safety
     /// It must follow `view`, whose memory is locked.
     #[inline]
     pub unsafe fn launch(&mut self, view: View<'_>, lane: &Arc<Lane>) -> Result<()> {
-        if self.spoilt || !self.outdated.is_empty() {
+        if !self.is_up_to_date() {
             self.catch_up(view)?;
         }
         static NOTHING: std::sync::LazyLock<Arc<()>> = std::sync::LazyLock::new(Arc::default);
@@ -175,7 +199,7 @@ impl Instance {
             if queue.capturing {
                 return Err(launched_in_capture());
             }
-            if !matches!(&self.last, Some((last, false)) if Arc::ptr_eq(last, lane)) {
+            if !self.ran_last_on(lane) {
                 self.move_to(lane, queue)?;
             }
             // SAFETY: the view's items and `lowered` hold all that the nodes point at, and retire it.
@@ -221,8 +245,7 @@ impl Instance {
     #[inline]
     pub fn places(&self) -> Places<'_> {
         Places {
-            context: self.context,
-            exec: self.exec.raw,
+            exec: &self.exec,
             addresses: &self.lowered.addresses,
             spots: &self.lowered.spots,
         }

@@ -104,50 +104,59 @@ pub(super) fn lower(
 
 /// The context is entered throughout, and every `After` names nodes of its own graph, which is ours.
 impl Lowerer {
-    /// Adds a level's nodes, its roots after `outer`. Also gives the nodes that nothing in it follows.
+    /// Adds a level's nodes, its roots after `outer`. Also gives the node that ends each of them.
     fn level(&mut self, view: View<'_>, outer: After<'_>) -> Result<(Vec<Spot>, Vec<CUgraphNode>)> {
         let count = view.plan.nodes.len();
         let mut edges = Cow::Borrowed(&view.plan.edges[..]);
         if !edges.is_sorted_by(|a, b| (a.to, a.from) < (b.to, b.from)) {
             // The driver takes one edge between two nodes, and an ordinary one says the most.
             let edges = edges.to_mut();
-            edges.sort_unstable_by_key(|edge| (edge.to, edge.from, edge.data));
+            edges.sort_unstable();
             edges.dedup_by_key(|edge| (edge.to, edge.from));
         }
-        let (mut starts, mut followed) = (vec![0; count + 1], vec![false; count]);
-        for edge in edges.iter() {
-            starts[edge.to.index() + 1] += 1;
-            followed[edge.from.index()] = true;
-        }
-        (0..count).for_each(|id| starts[id + 1] += starts[id]);
+        let special = || edges.iter().filter(|edge| !edge.data.is_ordinary());
+        let has_special = special().next().is_some();
 
         let mut spots = Vec::from_iter((0..count).map(|_| Spot::Fixed));
         let mut ends = vec![CUgraphNode::NULL; count];
         let (mut nodes, mut data) = (Vec::new(), Vec::new());
+        let (mut rest, mut next) = (&edges[..], 0);
         for id in order::topological(view.plan).expect("cycles are refused") {
-            let edges = &edges[starts[id.index()]..starts[id.index() + 1]];
-            nodes.clear();
-            nodes.extend(edges.iter().map(|edge| ends[edge.from.index()]));
-            data.clear();
-            if edges.iter().any(|edge| !edge.data.is_ordinary()) {
-                data.extend(edges.iter().map(|edge| self.edge_data(view, edge)));
+            if std::mem::replace(&mut next, id.0 + 1) != id.0 {
+                rest = &edges[edges.partition_point(|edge| edge.to < id)..];
             }
-            let after = match edges {
-                [] => outer,
-                _ => After {
-                    graph: outer.graph,
-                    nodes: &nodes,
-                    data: &data,
-                },
-            };
+            let into;
+            (into, rest) = rest.split_at(rest.iter().take_while(|edge| edge.to == id).count());
+            let mut after = outer;
+            if let [edge] = into {
+                after.nodes = std::slice::from_ref(&ends[edge.from.index()]);
+            } else if !into.is_empty() {
+                nodes.clear();
+                nodes.extend(into.iter().map(|edge| ends[edge.from.index()]));
+                after.nodes = &nodes;
+            }
+            if has_special && into.iter().any(|edge| !edge.data.is_ordinary()) {
+                data.clear();
+                data.extend(into.iter().map(|edge| self.edge_data(view, edge)));
+                after.data = &data;
+            }
             ends[id.index()] = (self.node(view, id, after, &mut spots[id.index()]))
                 .map_err(|error| view.blame(id, error))?;
         }
-        let special = edges.iter().filter(|edge| !edge.data.is_ordinary());
-        (self.lowered.programmatic)
-            .extend(special.flat_map(|edge| [edge.from, edge.to].map(|id| ends[id.index()])));
-        let mut followed = followed.into_iter();
-        ends.retain(|_| followed.next() == Some(false));
+        if has_special {
+            let kernels = special().flat_map(|edge| [edge.from, edge.to]);
+            (self.lowered.programmatic).extend(kernels.map(|id| ends[id.index()]));
+        }
+        Ok((spots, ends))
+    }
+
+    /// Adds a child or a body. Also gives the nodes that nothing in it follows.
+    fn inner(&mut self, view: View<'_>, outer: After<'_>) -> Result<(Vec<Spot>, Vec<CUgraphNode>)> {
+        let (spots, mut ends) = self.level(view, outer)?;
+        for edge in &view.plan.edges {
+            ends[edge.from.index()] = CUgraphNode::NULL;
+        }
+        ends.retain(|end| !end.is_null());
         Ok((spots, ends))
     }
 
@@ -191,6 +200,7 @@ impl Lowerer {
         Ok(end)
     }
 
+    #[inline(never)]
     fn any_node(
         &mut self,
         view: View<'_>,
@@ -216,7 +226,7 @@ impl Lowerer {
         let (spot, end) = match (&node.kind, payload) {
             (kind, Payload::Ops) => self.ops(kind.ops(), lowering, after)?,
             (_, Payload::Solid(solid)) => {
-                let first = self.lowered.addresses.ops(&solid.layers[..1])[0];
+                let first = self.lowered.addresses.op(&solid.layers[0]);
                 let own = solid_params(solid, &first).filter(|_| lowering == Lowering::Fastest);
                 match own.and_then(|copy| self.solid(&copy, after).ok()) {
                     Some(node) => (Spot::Solid(node), node),
@@ -281,14 +291,18 @@ impl Lowerer {
         self.add(&mut params::node(CU_GRAPH_NODE_TYPE_EMPTY, |_| {}), after)
     }
 
+    #[inline(always)]
     fn kernel(&mut self, call: &Call, after: After<'_>) -> Result<CUgraphNode> {
-        let driver = self.context.driver;
-        let node = params::with_kernel(call, &self.lowered.addresses, |kernel| {
-            let (mut node, After { graph, nodes, data }) = (CUgraphNode::NULL, after);
-            if !data.is_empty() {
-                let mut params = params::node(CU_GRAPH_NODE_TYPE_KERNEL, |it| it.kernel = *kernel);
-                return self.add(&mut params, after);
-            }
+        let (named, module) = (&mut self.lowered.named, &params::function(call).module);
+        if !(named.last()).is_some_and(|last| std::ptr::addr_eq(&**last, &**module)) {
+            named.push(module.clone());
+        }
+        let After { graph, nodes, data } = after;
+        if call.launch.has_attributes() || !(data.is_empty() && self.lowered.addresses.is_empty()) {
+            return self.any_kernel(call, after);
+        }
+        let (driver, mut node) = (self.context.driver, CUgraphNode::NULL);
+        params::with_arguments(call, &call.arguments, |kernel| {
             let kernel = params::first_form(kernel);
             // SAFETY: the list has this length. The driver copies the parameters.
             unsafe {
@@ -299,19 +313,23 @@ impl Lowerer {
                     nodes.len(),
                     kernel,
                 )
-            }?;
-            Ok(node)
+            }
         })?;
-        let launch = Some(&call.launch).filter(|it| it.has_attributes());
-        for attribute in launch.into_iter().flat_map(params::attributes) {
+        Ok(node)
+    }
+
+    #[inline(never)]
+    fn any_kernel(&mut self, call: &Call, after: After<'_>) -> Result<CUgraphNode> {
+        let node = params::with_kernel(call, &self.lowered.addresses, |kernel| {
+            let mut params = params::node(CU_GRAPH_NODE_TYPE_KERNEL, |it| it.kernel = *kernel);
+            self.add(&mut params, after)
+        })?;
+        let driver = self.context.driver;
+        for attribute in params::attributes(&call.launch) {
             // SAFETY: the node is a kernel's, and the value of the attribute's type.
             unsafe { driver.cuGraphKernelNodeSetAttribute(node, attribute.id, &attribute.value) }?;
         }
         self.lowered.has_priorities |= call.launch.priority != 0;
-        let (named, module) = (&mut self.lowered.named, &params::function(call).module);
-        if !(named.last()).is_some_and(|last| std::ptr::addr_eq(&**last, &**module)) {
-            named.push(module.clone());
-        }
         Ok(node)
     }
 
@@ -395,7 +413,7 @@ impl Lowerer {
         let after = gathered
             .as_ref()
             .map_or(after, |node| After::new(after.graph, node));
-        let (spots, ends) = self.level(view, after)?;
+        let (spots, ends) = self.inner(view, after)?;
         let end = match ends[..] {
             [] => self.empty(after)?,
             [end] => end,
@@ -461,7 +479,7 @@ impl Lowerer {
         for (index, body) in bodies.enumerate() {
             // SAFETY: the driver has listed this many bodies, which live as long as the node.
             let graph = unsafe { *params.params.conditional.ph_graph_out.add(index) };
-            let (spots, ends) = self.level(body, After::new(graph, &[]))?;
+            let (spots, ends) = self.inner(body, After::new(graph, &[]))?;
             if condition == Condition::While {
                 self.command(&set, After::new(graph, &ends))?;
             }

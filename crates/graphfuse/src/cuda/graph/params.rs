@@ -2,13 +2,14 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
+use std::mem::MaybeUninit;
 use std::ptr::{self, null_mut};
 
 use graphfuse_sys::*;
 
 use crate::cuda::{Context, LoadedFunction};
 use crate::graph::{Addresses, Host, Payload, Word};
-use crate::kernel::{Call, MOST_PARAMS};
+use crate::kernel::{Arguments, Call, MOST_PARAMS};
 use crate::{Event, Launch, Result, Until};
 
 pub(super) fn node(
@@ -42,16 +43,23 @@ pub(super) fn with_kernel<R>(
     addresses: &Addresses,
     lend: impl FnOnce(&CUDA_KERNEL_NODE_PARAMS) -> R,
 ) -> R {
-    let arguments = addresses.arguments(&call.arguments);
-    let (mut pointers, mut next) = (
-        [null_mut::<c_void>(); MOST_PARAMS],
-        arguments.bytes.as_ptr(),
-    );
+    with_arguments(call, &addresses.arguments(&call.arguments), lend)
+}
+
+/// The same, given the call's arguments at their real addresses.
+#[inline(always)]
+pub(super) fn with_arguments<R>(
+    call: &Call,
+    arguments: &Arguments,
+    lend: impl FnOnce(&CUDA_KERNEL_NODE_PARAMS) -> R,
+) -> R {
+    let mut pointers = [MaybeUninit::<*const u8>::uninit(); MOST_PARAMS];
+    let mut next = arguments.bytes().as_ptr();
     for (pointer, &size) in pointers.iter_mut().zip(call.function.sizes) {
-        *pointer = next.cast_mut().cast();
+        pointer.write(next);
         next = next.wrapping_add(size);
     }
-    lend(&kernel(call, pointers.as_mut_ptr()))
+    lend(&kernel(call, pointers.as_mut_ptr().cast()))
 }
 
 /// A launch's parameters, around a pointer to each argument.

@@ -5,22 +5,24 @@
 
 use std::mem::MaybeUninit;
 
-use graphfuse_plan::{NodeId, Op};
-use graphfuse_sys::{CUDA_KERNEL_NODE_PARAMS, CUgraphExec, CUgraphNode};
+use graphfuse_plan::{NodeId, Region};
+use graphfuse_sys::{CUDA_KERNEL_NODE_PARAMS, CUgraphNode};
 
 use super::params;
 use super::spot::Spot;
 use crate::Signature;
-use crate::cuda::{Command, Context, refuse_in_callback};
+use crate::cuda::command::fill_params;
+use crate::cuda::{Context, Exec, refuse_in_callback};
+use crate::entry::Repeat;
 use crate::graph::Addresses;
 use crate::kernel::{Call, MOST_PARAMS};
 
 /// The nodes of one level of an instance.
+#[derive(Clone, Copy)]
 pub(crate) struct Places<'a> {
-    pub(super) context: &'static Context,
-    pub(super) exec: CUgraphExec,
+    pub(super) exec: &'a Exec,
     pub(super) addresses: &'a Addresses,
-    pub(super) spots: &'a [Spot],
+    pub(super) spots: &'a Vec<Spot>,
 }
 
 impl Places<'_> {
@@ -29,7 +31,7 @@ impl Places<'_> {
         let Spot::Bodies(bodies) = &self.spots[id.index()] else {
             return None;
         };
-        let spots = &bodies[index][..];
+        let spots = &bodies[index];
         Some(Self { spots, ..self })
     }
 
@@ -41,12 +43,18 @@ impl Places<'_> {
         call: &Call,
         args: &S::Args<'_>,
     ) -> Option<()> {
-        let Spot::Node(node) = self.spots[id.index()] else {
+        let (
+            Self {
+                exec, addresses, ..
+            },
+            Spot::Node(node),
+        ) = (self, &self.spots[id.index()])
+        else {
             return None;
         };
         // Driver 580 crashes on this update from a thread without a context.
-        if !self.addresses.is_empty() || !self.context.is_current() {
-            return self.set_carefully::<S>(node, call, args);
+        if !addresses.is_empty() || !exec.graph.context.is_current() {
+            return set_carefully::<S>(exec, addresses, *node, call, args);
         }
         let mut pointers = [MaybeUninit::<*const u8>::uninit(); MOST_PARAMS];
         let mut slots = pointers.iter_mut();
@@ -54,47 +62,54 @@ impl Places<'_> {
             let slot = slots.next().expect("no signature is longer");
             slot.write(given.bytes().as_ptr());
         });
-        self.set_kernel(node, &params::kernel(call, pointers.as_mut_ptr().cast()))
+        set_kernel(
+            exec,
+            *node,
+            &params::kernel(call, pointers.as_mut_ptr().cast()),
+        )
     }
 
-    /// Enters the context, and gives memory that the graph allocates its real addresses.
-    #[cold]
-    #[inline(never)]
-    fn set_carefully<S: Signature>(
-        &self,
-        node: CUgraphNode,
-        call: &Call,
-        args: &S::Args<'_>,
+    /// Gives a value to a node that is the driver's own fill of `dst`, with the same element size.
+    #[inline(always)]
+    pub fn set_value(
+        self,
+        id: NodeId,
+        dst: Region,
+        Repeat { value, period }: Repeat,
     ) -> Option<()> {
-        let _entered = self.context.enter().ok()?;
-        let mut call = call.clone();
-        call.arguments.pack::<S>(args);
-        params::with_kernel(&call, self.addresses, |it| self.set_kernel(node, it))
-    }
-
-    #[inline(always)]
-    fn set_kernel(&self, node: CUgraphNode, params: &CUDA_KERNEL_NODE_PARAMS) -> Option<()> {
-        let driver = self.context.driver;
-        let params = params::first_form(params);
-        // SAFETY: both callers are in the context, and pass a node of this instance and a live pointer
-        // to each argument, which the driver copies.
-        unsafe { driver.cuGraphExecKernelNodeSetParams_v1(self.exec, node, params) }.ok()
-    }
-
-    /// Gives `op` to a node that is the driver's own fill of the same bytes, with the same element size.
-    #[inline(always)]
-    pub fn set_value(self, id: NodeId, op: &Op) -> Option<()> {
-        let (Spot::Plain { node, .. }, Some(Command::Fill(fill)), true) = (
-            &self.spots[id.index()],
-            Command::plain(&op.flattened()),
-            self.addresses.is_empty(),
-        ) else {
+        let (Spot::Plain { node, .. }, true) = (&self.spots[id.index()], self.addresses.is_empty())
+        else {
             return None;
         };
         // The call names its context, so none is entered.
         refuse_in_callback().ok()?;
-        let Context { driver, raw, .. } = self.context;
+        let fill = fill_params(dst.flattened(), value as u32, period as u8);
+        let Context { driver, raw, .. } = self.exec.graph.context;
         // SAFETY: the node is this instance's, and the driver copies the parameters.
-        unsafe { driver.cuGraphExecMemsetNodeSetParams(self.exec, *node, &fill, *raw) }.ok()
+        unsafe { driver.cuGraphExecMemsetNodeSetParams(self.exec.raw, *node, &fill, *raw) }.ok()
     }
+}
+
+/// Enters the context, and gives memory that the graph allocates its real addresses.
+#[cold]
+#[inline(never)]
+fn set_carefully<S: Signature>(
+    exec: &Exec,
+    addresses: &Addresses,
+    node: CUgraphNode,
+    call: &Call,
+    args: &S::Args<'_>,
+) -> Option<()> {
+    let _entered = exec.graph.context.enter().ok()?;
+    let mut call = call.clone();
+    call.arguments.pack::<S>(args);
+    params::with_kernel(&call, addresses, |it| set_kernel(exec, node, it))
+}
+
+#[inline(always)]
+fn set_kernel(exec: &Exec, node: CUgraphNode, params: &CUDA_KERNEL_NODE_PARAMS) -> Option<()> {
+    let (driver, params) = (exec.graph.context.driver, params::first_form(params));
+    // SAFETY: both callers are in the context, and pass a node of this instance and a live pointer
+    // to each argument, which the driver copies.
+    unsafe { driver.cuGraphExecKernelNodeSetParams_v1(exec.raw, node, params) }.ok()
 }

@@ -35,9 +35,9 @@ impl Launches {
 }
 
 /// The driver's own node for an op that the user added as a node, if there is one for it.
-#[inline]
+#[inline(always)]
 pub(super) fn plain(addresses: &Addresses, op: &Op) -> Option<Command> {
-    Command::plain(&addresses.ops(std::slice::from_ref(op))[0].flattened())
+    Command::plain(&addresses.op(op).flattened())
 }
 
 /// The copy as the driver's own node, if there is one for it. `first` is its first layer, relocated.
