@@ -300,3 +300,17 @@ fn all_waiting_for_all_takes_few_edges_and_loses_no_order() {
     }
     assert!(writers_before[N as usize..].iter().all(|&count| count >= N));
 }
+
+#[test]
+fn accesses_are_added_in_any_order() {
+    let mut rng = Rng::with_seed(1);
+    for count in 0..12 {
+        let (mut accesses, mut expected) = (Accesses::default(), [Vec::new(), Vec::new()]);
+        for _ in 0..count {
+            let (region, writes) = (random_region(&mut rng), rng.bool());
+            accesses.add(Access { region, writes });
+            expected[usize::from(writes)].push(region);
+        }
+        assert_eq!([accesses.reads(), accesses.writes()], expected);
+    }
+}

@@ -34,6 +34,7 @@ const MODULES: &[&[Test]] = &[
     capture::TESTS,
     #[cfg(feature = "cudarc")]
     cudarc::TESTS,
+    graphs::arguments::TESTS,
     graphs::captures::TESTS,
     graphs::control::TESTS,
     graphs::hosts::TESTS,
@@ -42,6 +43,7 @@ const MODULES: &[&[Test]] = &[
     graphs::nodes::TESTS,
     graphs::order::TESTS,
     graphs::random::TESTS,
+    graphs::relaunches::TESTS,
     graphs::updates::TESTS,
     graphs::values::TESTS,
     lifetimes::TESTS,

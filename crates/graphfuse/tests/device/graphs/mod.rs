@@ -1,5 +1,6 @@
 //! Whole graphs.
 
+pub mod arguments;
 pub mod captures;
 pub mod control;
 pub mod hosts;
@@ -9,5 +10,6 @@ pub mod lifetimes;
 pub mod nodes;
 pub mod order;
 pub mod random;
+pub mod relaunches;
 pub mod updates;
 pub mod values;
