@@ -5,7 +5,7 @@
 
 use std::collections::HashSet;
 
-use crate::graph::{Kind, Node};
+use crate::graph::{Kernel, Kind, Node};
 use crate::order::{self, Cycle, Links};
 use crate::{Op, Plan, Waves};
 
@@ -82,6 +82,9 @@ pub struct CostModel {
     pub least_branching_share: f64,
     /// A fill or copy that takes longer than this is not fused where it could overlap a kernel.
     pub long_transfer: f64,
+    /// A kernel that declares more bytes than this for each block is taken to outlast the forks that
+    /// fewer branches would save.
+    pub long_block_bytes: u64,
 }
 
 impl Default for CostModel {
@@ -123,6 +126,7 @@ impl Default for CostModel {
             least_share: 0.01,
             least_branching_share: 0.1,
             long_transfer: 20.0,
+            long_block_bytes: 32 << 10,
         }
     }
 }
@@ -153,6 +157,10 @@ impl Load {
             transfer,
         }
     }
+}
+
+fn blocks(kernel: &Kernel) -> f64 {
+    kernel.grid.iter().map(|&size| f64::from(size)).product()
 }
 
 impl CostModel {
@@ -202,7 +210,7 @@ impl CostModel {
                 moving(self.copy, copy.bytes.unwrap_or(0), self.bandwidth / 2.0)
             }
             Kind::Kernel(kernel) => {
-                let blocks: f64 = kernel.grid.iter().map(|&size| f64::from(size)).product();
+                let blocks = blocks(kernel);
                 Load {
                     latency: self.kernel + blocks * self.block_latency,
                     work: blocks * self.block_work,
@@ -212,6 +220,16 @@ impl CostModel {
             Kind::Child(_) => Load::waiting(body),
             _ => Load::waiting(self.kernel + body),
         }
+    }
+
+    /// Whether `kind` is a kernel that looks [long](Self::long_block_bytes).
+    pub(crate) fn is_long_kernel(&self, kind: &Kind) -> bool {
+        let Kind::Kernel(kernel) = kind else {
+            return false;
+        };
+        let mut bytes = 0.0;
+        kind.each_access(|access| bytes += access.region.bytes() as f64);
+        bytes > self.long_block_bytes as f64 * blocks(kernel)
     }
 
     /// The time for `op`'s bytes, where no row takes less than `row`.

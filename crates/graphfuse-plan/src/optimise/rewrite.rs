@@ -54,7 +54,10 @@ pub(super) fn rewrite(input: &Input<'_>, options: &Options) -> (Draft, Option<La
         .iter()
         .any(|fate| matches!(fate, Fate::Fused { .. } | Fate::Overwritten));
     let spread = passes.spread && shape.whole > 0 && !keeps_branches;
-    if draft.units.is_empty() || !(rewritten || spread) {
+    // No layout is as wide as such a segment, so its long kernels would have to wait for each other.
+    let is_long = |id: &NodeId| cost.is_long_kernel(&input.plan[*id].kind);
+    let needs_width = shape.width > WIDEST_KEPT && input.members.iter().any(is_long);
+    if draft.units.is_empty() || !(rewritten || spread) || needs_width {
         return (draft, None);
     }
     let timed = |layout: Layout| (input.time(&draft.loads, &layout.edges, cost), layout);

@@ -229,37 +229,50 @@ fn building(bench: &Bench, raw: &Raw) -> Outcome {
 
 fn optimising(bench: &Bench) -> Outcome {
     println!(
-        "\n| a chain, µs a launch | as given | optimised | gain | saved | estimate |\n|---|---|---|---|---|---|"
+        "\n| µs a launch | as given | optimised | gain | saved | estimate |\n|---|---|---|---|---|---|"
     );
-    let stream = bench.device.default_stream()?;
     for (shape, nodes) in [
         (Shape::Pairs, 200),
         (Shape::Independent, 256),
         (Shape::Fills, 256),
         (Shape::Dependent, 256),
     ] {
-        let (mut before, mut after) = (
-            bench.built(&shape.of(nodes), false)?.0,
-            bench.built(&shape.of(nodes), true)?.0,
-        );
-        let start = Vec::from_iter(0..bench.pool.len() as u32);
-        let output = |step: &mut Executable| {
-            bench.pool.upload(&start)?;
-            step.launch().and_then(|()| bench.pool.download())
-        };
-        assert!(
-            output(&mut before)? == output(&mut after)?,
-            "the outputs differ"
-        );
-        let estimate = after.report().estimated_saving().as_secs_f64() * 1e6;
-        let time =
-            |step: &mut Executable| each(50, |_| Ok(step.launch()?), || Ok(stream.synchronize()?));
-        let [before, after] = race(15, [&mut || time(&mut before), &mut || time(&mut after)])?;
-        let (name, gain, saved) = (shape.name(), before / after, before - after);
-        println!(
-            "| {nodes} {name} | {before:.1} | {after:.1} | {gain:.2}× | {saved:.0} | {estimate:.0} |"
-        );
+        let name = format!("a chain of {nodes} {}", shape.name());
+        before_and_after(bench, &name, |optimise| {
+            Ok(bench.built(&shape.of(nodes), optimise)?.0)
+        })?;
     }
+    for kib in [4, 16, 32, 64, 512] {
+        let name = format!("128 kernels side by side, each on {kib} KiB");
+        before_and_after(bench, &name, |optimise| {
+            bench.side_by_side(128, kib * 256, optimise)
+        })?;
+    }
+    Ok(())
+}
+
+fn before_and_after(
+    bench: &Bench,
+    name: &str,
+    build: impl Fn(bool) -> Outcome<Executable>,
+) -> Outcome {
+    let stream = bench.device.default_stream()?;
+    let (mut before, mut after) = (build(false)?, build(true)?);
+    let start = Vec::from_iter(0..bench.pool.len() as u32);
+    let output = |step: &mut Executable| {
+        bench.pool.upload(&start)?;
+        step.launch().and_then(|()| bench.pool.download())
+    };
+    assert!(
+        output(&mut before)? == output(&mut after)?,
+        "the outputs differ"
+    );
+    let estimate = after.report().estimated_saving().as_secs_f64() * 1e6;
+    let time =
+        |step: &mut Executable| each(50, |_| Ok(step.launch()?), || Ok(stream.synchronize()?));
+    let [before, after] = race(15, [&mut || time(&mut before), &mut || time(&mut after)])?;
+    let (gain, saved) = (before / after, before - after);
+    println!("| {name} | {before:.1} | {after:.1} | {gain:.2}× | {saved:.0} | {estimate:.0} |");
     Ok(())
 }
 

@@ -430,6 +430,21 @@ fn independent_kernels_spread_over_eight_branches() {
 }
 
 #[test]
+fn long_kernels_side_by_side_lose_no_branch() {
+    let kernels = |blocks: u32| {
+        let long = |at: u64| kernel(&[], &[bytes((at + 1) << 24, 1 << 20)]);
+        (0..128).map(move |at| edited(long(at), |it| it.grid = [blocks, 1, 1]))
+    };
+    let fills = (0..64).map(|at| fill(page(at), 0));
+    assert!(!optimised(&unordered(kernels(1))).changed());
+    assert!(!optimised(&unordered(kernels(1).chain(fills))).changed());
+    // A chain has no branch to lose, and many blocks make short work of the same bytes.
+    for plan in [chain(kernels(1)), unordered(kernels(256))] {
+        assert_eq!(roots(&optimised(&plan).plan), 8);
+    }
+}
+
+#[test]
 fn kernels_that_conflict_or_are_too_few_stay_in_their_chain() {
     let independent = |at| kernel(&[], &[page(at)]);
     let plans = [
