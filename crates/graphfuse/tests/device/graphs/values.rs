@@ -12,6 +12,7 @@ tests! {
         a_fill_takes_any_value_in_place,
         values_reach_inner_graphs_and_allocated_memory,
         values_outlast_a_rebuild,
+        values_mix_with_other_updates_in_any_order,
     ],
     Gpu: [values_need_no_context_of_ours],
 }
@@ -76,6 +77,51 @@ fn values_outlast_a_rebuild(device: &Device) -> Outcome {
             assert!(device.ordinal().is_none() || update != Update::InPlace);
             y.upload(&[0])?;
             assert_eq!(run(&mut step, &y)?, [value * 5 + value]);
+        }
+    }
+    Ok(())
+}
+
+fn values_mix_with_other_updates_in_any_order(device: &Device) -> Outcome {
+    const PART: usize = 1 << 11;
+    let kit = Kit::new(device)?;
+    for seed in 0..40 {
+        let rng = &mut fastrand::Rng::with_seed(seed);
+        let (all, mut graph) = (device.alloc::<u32>(4 * PART + 1)?, device.graph());
+        let part = |at: usize| all.slice(at * PART..(at + 1) * PART);
+        let count = all.slice(4 * PART..)?;
+        graph.optimise(seed % 2 == 0);
+        let bump = graph.kernel(&kit.bump, one(), (&count, 1, 1))?;
+        let mut fills = Vec::new();
+        for at in 0..rng.usize(1..=2) {
+            fills.push((graph.zero(part(at)?)?, at, 0));
+        }
+        let mut step = graph.build()?;
+        for round in 0..30 {
+            let (node, at, value) = rng.choice(&mut fills).unwrap();
+            match rng.u8(..16) {
+                0 | 1 => {
+                    let launch = one().priority(-rng.i32(0..2));
+                    step.kernel(bump, &kit.bump, launch, (&count, 1, 1))?;
+                }
+                2 => {
+                    *value = 0x0505_0505;
+                    step.fill(*node, part(*at)?.cast::<u8>()?, 5)?;
+                }
+                choice => {
+                    *at = if choice == 3 { rng.usize(..4) } else { *at };
+                    *value = rng.u32(..);
+                    step.fill(*node, part(*at)?, *value)?;
+                }
+            }
+            let mut expected = vec![0; all.len()];
+            all.upload(&expected)?;
+            for &(_, at, value) in &fills {
+                expected[at * PART..][..PART].fill(value);
+            }
+            expected[4 * PART] = 1;
+            let same = run(&mut step, &all)? == expected;
+            assert!(same, "seed {seed}, round {round}");
         }
     }
     Ok(())
