@@ -220,6 +220,12 @@ pub struct Access {
 }
 
 impl Access {
+    /// Whether the two share a byte, and at least one may write it.
+    #[inline]
+    pub fn conflicts_with(&self, other: &Self) -> bool {
+        (self.writes || other.writes) && self.region.overlaps(&other.region)
+    }
+
     fn read(region: Region) -> Self {
         let writes = false;
         Self { region, writes }
@@ -299,6 +305,11 @@ impl Kind {
     /// conditionals and kernels that set their values are always barriers.
     pub fn accesses(&self, out: &mut Vec<Access>) -> bool {
         self.each_access(|access| out.push(access))
+    }
+
+    /// Whether its [`accesses`](Self::accesses) are not all that it does.
+    pub(crate) fn is_barrier(&self) -> bool {
+        !self.each_access(|_| {})
     }
 
     /// Visits the same [`accesses`](Self::accesses).

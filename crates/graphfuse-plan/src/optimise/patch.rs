@@ -154,12 +154,11 @@ fn alike(old: &Kind, new: &Kind) -> bool {
         (Kind::Transfer(old), Kind::Transfer(new)) => old.device() == new.device(),
         (Kind::Host(old), Kind::Host(new)) => old.is_some() == new.is_some(),
         _ => {
-            let is_barrier = |kind: &Kind| !kind.accesses(&mut Vec::new());
             old.name() == new.name()
                 && old.bodies().is_empty()
                 && new.bodies().is_empty()
                 && Class::of(old, true) == Class::of(new, true)
-                && is_barrier(old) == is_barrier(new)
+                && old.is_barrier() == new.is_barrier()
         }
     }
 }

@@ -164,7 +164,7 @@ fn eras(plan: &Plan) -> Option<Vec<u32>> {
     let (mut eras, mut era, mut furthest) = (vec![0; order.len()], 0, 0);
     for (at, id) in (0..count).zip(&order) {
         let alone = furthest <= at && previous.get(at as usize + 1).is_none_or(|&from| from > at);
-        let cuts = u32::from(alone && !plan[*id].kind.accesses(&mut Vec::new()));
+        let cuts = u32::from(alone && plan[*id].kind.is_barrier());
         eras[id.index()] = era + cuts;
         era += 2 * cuts;
         furthest = furthest.max(next[at as usize]);

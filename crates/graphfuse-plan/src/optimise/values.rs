@@ -19,13 +19,14 @@ pub(super) fn copies_to_fills(steps: &mut [Step<'_>]) -> bool {
     if !ops().skip_while(|op| !is_fill(op)).any(|op| !is_fill(&op)) {
         return false;
     }
-    let (mut patterns, mut accesses, mut any) = (Facts::default(), Vec::new(), false);
+    let (mut patterns, mut any) = (Facts::default(), false);
     for step in steps.iter_mut().filter(|step| step.contested) {
         let Work::Transfer { op, .. } = &mut step.work else {
-            step.each_access(|access| accesses.push(access));
-            for access in accesses.drain(..).filter(|access| access.writes) {
-                patterns.forget(&access.region);
-            }
+            step.each_access(|access| {
+                if access.writes {
+                    patterns.forget(&access.region);
+                }
+            });
             continue;
         };
         if let Some(fill) = (op.src()).and_then(|src| fill_for(op.dst(), src, patterns.get(&src)?))
@@ -53,7 +54,7 @@ fn fill_for(dst: Region, src: Region, pattern: u64) -> Option<Op> {
 ///
 /// Every byte counts as read at the segment's end, by a later node or by the next launch.
 pub(super) fn dead_writes(steps: &mut [Step<'_>]) -> bool {
-    let (mut doomed, mut accesses, mut any) = (Facts::default(), Vec::new(), false);
+    let (mut doomed, mut any) = (Facts::default(), false);
     let Some(first) = steps
         .iter()
         .position(|step| step.contested && step.op().is_some())
@@ -73,12 +74,7 @@ pub(super) fn dead_writes(steps: &mut [Step<'_>]) -> bool {
                 doomed.learn(op.dst(), ());
                 op.src().inspect(|src| doomed.forget(src));
             }
-            None => {
-                step.each_access(|access| accesses.push(access));
-                for access in accesses.drain(..) {
-                    doomed.forget(&access.region);
-                }
-            }
+            None => step.each_access(|access| doomed.forget(&access.region)),
         }
     }
     any

@@ -45,7 +45,7 @@ fn follows(first: &Kind, second: &Kind, before: &mut Vec<Access>) -> bool {
     }
     let (mut pairs, mut follows) = (0, false);
     let is_known = second.each_access(|ours| {
-        let clashes = |it: &Access| (it.writes || ours.writes) && it.region.overlaps(&ours.region);
+        let clashes = |it: &Access| it.conflicts_with(&ours);
         pairs += before.len();
         follows = follows || pairs <= MOST_PAIRS && before.iter().any(clashes);
     });

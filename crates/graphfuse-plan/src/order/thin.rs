@@ -9,26 +9,31 @@ type Window = u128;
 /// `edges` sorted, without repeats, and without ordinary edges that a longer ordinary path implies.
 /// `order` must be a legal one.
 pub(crate) fn reduce_in(order: &[NodeId], mut edges: Vec<Edge>) -> Vec<Edge> {
+    if edges.iter().all(|edge| edge.from <= edge.to) {
+        return reduce_forward(edges);
+    }
     let rename = |edges: &mut [Edge], name: &dyn Fn(NodeId) -> NodeId| {
         for edge in &mut *edges {
             (edge.from, edge.to) = (name(edge.from), name(edge.to));
         }
     };
-    if edges.iter().any(|edge| edge.from > edge.to) {
-        let position = positions(order);
-        rename(&mut edges, &|id| NodeId(position[id.index()]));
-        edges = reduce_in(&[], edges);
-        rename(&mut edges, &|at| order[at.index()]);
-        edges.sort_unstable();
-        return edges;
-    }
+    let position = positions(order);
+    rename(&mut edges, &|id| NodeId(position[id.index()]));
+    edges = reduce_forward(edges);
+    rename(&mut edges, &|at| order[at.index()]);
+    edges.sort_unstable();
+    edges
+}
+
+/// The same for edges that each lead to a higher id.
+fn reduce_forward(mut edges: Vec<Edge>) -> Vec<Edge> {
     // The given and the inferred edges often come as two sorted runs, which this sort only merges.
     edges.sort();
     edges.dedup();
     reduce_sorted(edges)
 }
 
-/// The same for edges that are sorted, have no repeats, and each lead to a higher id.
+/// The same for such edges that are also sorted, and have no repeats.
 ///
 /// Every path between two nodes lies between them, so a [`Window`] settles all but the long edges.
 pub(super) fn reduce_sorted(mut edges: Vec<Edge>) -> Vec<Edge> {

@@ -85,7 +85,7 @@ pub(super) fn blockers(plan: &Plan, fates: &[(NodePath, Fate)], no_addresses: bo
             .kind;
         let in_the_way = match reason {
             Reason::Declared | Reason::Batch => continue,
-            Reason::Opaque if no_addresses && !kind.accesses(&mut Vec::new()) => continue,
+            Reason::Opaque if no_addresses && kind.is_barrier() => continue,
             Reason::Alone { after, before } => [after, before],
             Reason::Conflict { with } => [Some(with), None],
             _ => [None; 2],

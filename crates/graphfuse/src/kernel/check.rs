@@ -86,8 +86,7 @@ fn check_one(device: &Device, lent: &Lent<'_>) -> Result<()> {
 
 /// `earlier` has each access with its argument's index.
 fn check_apart(earlier: &[(usize, Access)], new: Access) -> Result<()> {
-    let meets =
-        |(_, old): &&(_, Access)| (old.writes || new.writes) && old.region.overlaps(&new.region);
+    let meets = |(_, old): &&(_, Access)| old.conflicts_with(&new);
     let Some((index, _)) = earlier.iter().find(meets) else {
         return Ok(());
     };

@@ -102,11 +102,11 @@ impl Machine {
     /// Hashes all that the node may read, and writes every other byte that it may write.
     fn compute(&mut self, node: &Node) -> u64 {
         let accesses = true_accesses(node);
-        let (reads, writes) = (accesses.reads().to_vec(), accesses.writes().to_vec());
+        let (reads, writes) = (accesses.reads(), accesses.writes());
         let mix = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
         let read = reads
             .iter()
-            .chain(&writes)
+            .chain(writes)
             .flat_map(|&region| addresses(region));
         let hash = self
             .seen
