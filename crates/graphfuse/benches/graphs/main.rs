@@ -100,8 +100,9 @@ fn launching_and_updating(bench: &Bench, raw: &Raw) -> Outcome {
     timed_calls::<false, false, true>(bench, raw, "launch 1 kernel", 1)?;
     timed_calls::<false, true, true>(bench, raw, "update its value and launch", 1)?;
     timed_calls::<false, true, false>(bench, raw, "update its value, alone", 1)?;
-    timed_calls::<true, true, true>(bench, raw, "update a lone fill's value and launch", 1)?;
-    timed_calls::<true, true, false>(bench, raw, "update that value, alone", 1)
+    timed_calls::<true, false, true>(bench, raw, "launch 1 fill", 1)?;
+    timed_calls::<true, true, true>(bench, raw, "update its value and launch", 1)?;
+    timed_calls::<true, true, false>(bench, raw, "update its value, alone", 1)
 }
 
 /// The flags are constants, so that neither side's loop holds anything but its calls.

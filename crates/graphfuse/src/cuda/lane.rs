@@ -13,6 +13,7 @@ use graphfuse_sys::*;
 
 use super::context::{Context, refuse_in_callback};
 use super::event::is_reached;
+use super::exec::Exec;
 use super::reclaim::keep_alive;
 use crate::{Error, ErrorKind, Result, lock};
 
@@ -180,22 +181,22 @@ impl Lane {
         result
     }
 
-    /// Whether the stream is ours alone, so never captured, and this thread is in its context.
+    /// Whether this thread may launch a graph here at once. The stream is then ours alone, so never
+    /// captured. It names the context itself, so the launch works even if the thread's has changed.
     #[inline(always)]
     pub fn is_ready(&self) -> bool {
-        !self.exposed.load(Ordering::Acquire) && self.context.is_current()
+        !self.exposed.load(Ordering::Acquire) && self.context.was_current()
     }
 
-    /// [`submit`](Self::submit), for a lane that [is ready](Self::is_ready).
+    /// # Safety
+    /// The lane must [be ready](Self::is_ready), and all that the nodes point at be held by values
+    /// that [`retire`](Context::retire) it.
     #[inline(always)]
-    pub fn submit_ready(&self, work: impl FnOnce(&Queue) -> Result<()>) -> Result<()> {
-        let result = work(&Queue {
-            context: self.context,
-            raw: self.raw,
-            capturing: false,
-        });
+    pub unsafe fn launch(&self, exec: &mut Exec) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        let result = unsafe { self.context.driver.cuGraphLaunch(exec.raw, self.raw) };
         self.marked.store(true, Ordering::Release);
-        result
+        Ok(result?)
     }
 
     pub fn synchronize(&self) -> Result<()> {

@@ -25,7 +25,7 @@ pub(crate) use context::{Context, as_callback, count, refuse_in_callback};
 pub(crate) use event::RawEvent;
 pub(crate) use exec::{Exec, RawGraph, nodes_of, pointer};
 pub(crate) use graph::{
-    Capturing, Edit, Imported, Instance, Places, Semaphore, Style, launched_in_capture,
+    Capturing, Edit, FillCall, Imported, Instance, Places, Semaphore, Style, launched_in_capture,
 };
 pub(crate) use lane::{Lane, Queue, waited_in_capture};
 pub(crate) use memory::Block;

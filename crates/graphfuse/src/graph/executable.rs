@@ -10,6 +10,7 @@ use graphfuse_plan::graph::Node as PlanNode;
 use graphfuse_plan::optimise::{self, Map, Optimised, Origin, Passes};
 use graphfuse_plan::{NodeId, Plan};
 
+use super::refill::Refills;
 use super::scratch::Scratch;
 use super::{Graph, Item, Level, order};
 use crate::cuda::{Instance, Style};
@@ -33,6 +34,7 @@ pub struct Executable {
     pub(super) level: Level,
     pub(super) scratch: Vec<Scratch>,
     pub(super) ways: Ways,
+    pub(super) refills: Refills,
     /// What a launch locks. `None` once an update may have changed that.
     pub(super) gated: Option<Held>,
 }
@@ -164,6 +166,7 @@ impl Graph {
             level,
             scratch,
             ways: HashMap::new(),
+            refills: Refills::default(),
             gated: None,
         };
         executable.find_ways();

@@ -6,6 +6,7 @@ mod host;
 mod level;
 mod mem_op;
 mod order;
+mod refill;
 mod scratch;
 mod update;
 mod values;

@@ -195,7 +195,7 @@ impl Executable {
     /// Replaces `node` as [`Graph::zero`](crate::Graph::zero) would have added it.
     #[inline(always)]
     pub fn zero<T: Pod>(&mut self, node: Node, dst: impl AsRef<Buffer<T>>) -> Result<Update> {
-        self.repeat(node, dst.as_ref(), Repeat::zero::<T>())
+        self.repeat(node, &dst.as_ref().window, Repeat::zero::<T>())
     }
 
     /// Replaces `node` as [`Graph::fill`](crate::Graph::fill) would have added it.
@@ -206,15 +206,27 @@ impl Executable {
         dst: impl AsRef<Buffer<T>>,
         value: T,
     ) -> Result<Update> {
-        self.repeat(node, dst.as_ref(), Repeat::of(&value))
+        self.repeat(node, &dst.as_ref().window, Repeat::of(&value))
+    }
+
+    #[inline(always)]
+    fn repeat(&mut self, node: Node, dst: &Window, repeat: Repeat) -> Result<Update> {
+        match self.refill(node, dst, repeat) {
+            Some(()) => Ok(Update::InPlace),
+            None => self.any_repeat(node, dst, repeat),
+        }
     }
 
     /// Makes no [`Entry`] unless it must, since that would count a reference.
-    #[inline(always)]
-    fn repeat<T: Pod>(&mut self, node: Node, dst: &Buffer<T>, repeat: Repeat) -> Result<Update> {
-        match self.set(node, FillValue(Target::Buffer(&dst.window), repeat)) {
-            Some(()) => Ok(Update::InPlace),
-            None => self.any_entry(node, Entry::repeating(&dst.window, repeat)),
+    #[cold]
+    #[inline(never)]
+    fn any_repeat(&mut self, node: Node, dst: &Window, repeat: Repeat) -> Result<Update> {
+        match self.set(node, FillValue(Target::Buffer(dst), repeat)) {
+            Some(()) => {
+                self.remember(node, dst, repeat);
+                Ok(Update::InPlace)
+            }
+            None => self.any_entry(node, Entry::repeating(dst, repeat)),
         }
     }
 

@@ -1,9 +1,10 @@
 //! The driver, used directly, as another library in the process would use it.
 
 use std::ffi::c_void;
+use std::sync::OnceLock;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
-use graphfuse::Stream;
+use graphfuse::{Device, Stream};
 use graphfuse_sys::*;
 
 pub fn cuda() -> &'static Driver {
@@ -29,6 +30,45 @@ pub unsafe fn symbol<F: Copy>(name: &str) -> F {
 
 pub fn handle(stream: &Stream) -> CUstream {
     CUstream(stream.as_raw().unwrap())
+}
+
+/// What another library may leave as a thread's current context.
+#[derive(Clone, Copy, Debug)]
+pub enum Left {
+    Ours,
+    Nothing,
+    Foreign,
+}
+
+impl Left {
+    pub const ALL: [Self; 3] = [Self::Ours, Self::Nothing, Self::Foreign];
+
+    /// Runs `work` in this state, where `device` is a GPU.
+    pub fn during<R>(self, device: &Device, work: impl FnOnce() -> R) -> R {
+        if matches!(self, Self::Ours) || device.ordinal().is_none() {
+            return work();
+        }
+        static FOREIGN: OnceLock<CUcontext> = OnceLock::new();
+        type Create = unsafe extern "system" fn(*mut CUcontext, u32, CUdevice) -> i32;
+        let (mut before, mut made) = Default::default();
+        // SAFETY: the signature is the function's, the pointers are valid, and no context is destroyed.
+        unsafe {
+            cuda().cuCtxGetCurrent(&mut before).unwrap();
+            if let Self::Nothing = self {
+                cuda().cuCtxSetCurrent(CUcontext::NULL).unwrap();
+            } else {
+                let foreign = FOREIGN.get_or_init(|| {
+                    assert_eq!(symbol::<Create>("cuCtxCreate_v2")(&mut made, 0, 0), 0);
+                    cuda().cuCtxPopCurrent(&mut made).unwrap();
+                    made
+                });
+                cuda().cuCtxSetCurrent(*foreign).unwrap();
+            }
+            let result = work();
+            cuda().cuCtxSetCurrent(before).unwrap();
+            result
+        }
+    }
 }
 
 /// A graph that was captured in the strictest mode, of which only the instance is left.

@@ -170,7 +170,7 @@ impl Instance {
     }
 
     #[inline(always)]
-    fn is_up_to_date(&self) -> bool {
+    pub fn is_up_to_date(&self) -> bool {
         !self.spoilt && self.outdated.is_empty()
     }
 
@@ -184,7 +184,7 @@ impl Instance {
     #[inline(always)]
     pub unsafe fn launch_again(&mut self, lane: &Lane) -> Result<()> {
         // SAFETY: as in `launch`.
-        lane.submit_ready(|queue| unsafe { self.exec.launch(queue) })
+        unsafe { lane.launch(&mut self.exec) }
     }
 
     /// # Safety

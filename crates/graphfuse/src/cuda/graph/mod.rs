@@ -14,4 +14,4 @@ pub(crate) use capturing::Capturing;
 pub(crate) use foreign::{Imported, Semaphore};
 pub(crate) use instance::{Edit, Instance, launched_in_capture};
 pub(crate) use lower::Style;
-pub(crate) use places::Places;
+pub(crate) use places::{FillCall, Places};

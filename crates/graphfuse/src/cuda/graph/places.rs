@@ -6,13 +6,13 @@
 use std::mem::MaybeUninit;
 
 use graphfuse_plan::{NodeId, Region};
-use graphfuse_sys::{CUDA_KERNEL_NODE_PARAMS, CUgraphNode};
+use graphfuse_sys::*;
 
 use super::params;
 use super::spot::Spot;
 use crate::Signature;
 use crate::cuda::command::fill_params;
-use crate::cuda::{Context, Exec, refuse_in_callback};
+use crate::cuda::{Exec, refuse_in_callback};
 use crate::entry::Repeat;
 use crate::graph::Addresses;
 use crate::kernel::{Call, MOST_PARAMS};
@@ -71,22 +71,52 @@ impl Places<'_> {
 
     /// Gives a value to a node that is the driver's own fill of `dst`, with the same element size.
     #[inline(always)]
-    pub fn set_value(
-        self,
-        id: NodeId,
-        dst: Region,
-        Repeat { value, period }: Repeat,
-    ) -> Option<()> {
-        let (Spot::Plain { node, .. }, true) = (&self.spots[id.index()], self.addresses.is_empty())
+    pub fn set_value(self, id: NodeId, dst: Region, repeat: Repeat) -> Option<()> {
+        // SAFETY: the instance is borrowed, and its node holds the memory.
+        unsafe { self.fill_call(id, dst, repeat.period)?.make(repeat.value) }
+    }
+
+    /// The call that [`set_value`](Self::set_value) makes.
+    #[inline(always)]
+    pub fn fill_call(self, id: NodeId, dst: Region, period: usize) -> Option<FillCall> {
+        let (&Spot::Plain { node, .. }, true) =
+            (&self.spots[id.index()], self.addresses.is_empty())
         else {
             return None;
         };
+        let context = self.exec.graph.context;
+        Some(FillCall {
+            driver: context.driver,
+            context: context.raw,
+            exec: self.exec.raw,
+            node,
+            params: fill_params(dst.flattened(), 0, period as u8),
+        })
+    }
+}
+
+/// The driver's update of a fill node, lacking only the value.
+#[derive(Clone)]
+pub(crate) struct FillCall {
+    driver: &'static Driver,
+    context: CUcontext,
+    exec: CUgraphExec,
+    node: CUgraphNode,
+    params: CUDA_MEMSET_NODE_PARAMS,
+}
+
+impl FillCall {
+    /// # Safety
+    /// The instance must be live, and the node still hold the memory that the call fills.
+    #[inline(always)]
+    pub unsafe fn make(&mut self, value: u64) -> Option<()> {
         // The call names its context, so none is entered.
         refuse_in_callback().ok()?;
-        let fill = fill_params(dst.flattened(), value as u32, period as u8);
-        let Context { driver, raw, .. } = self.exec.graph.context;
-        // SAFETY: the node is this instance's, and the driver copies the parameters.
-        unsafe { driver.cuGraphExecMemsetNodeSetParams(self.exec.raw, *node, &fill, *raw) }.ok()
+        self.params.value = value as u32;
+        let (exec, node, params) = (self.exec, self.node, &self.params);
+        // SAFETY: passed on to the caller. The driver copies the parameters.
+        unsafe { (self.driver).cuGraphExecMemsetNodeSetParams(exec, node, params, self.context) }
+            .ok()
     }
 }
 

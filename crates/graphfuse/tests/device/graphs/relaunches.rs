@@ -4,10 +4,14 @@ use graphfuse::{Buffer, Device, Executable, Result, Stream};
 
 use super::kit::{Kit, one, refused};
 use crate::Outcome;
-use crate::raw::{Captured, handle};
+use crate::raw::{Captured, Left, handle};
 
 tests! {
-    Both: [a_relaunch_locks_memory_that_an_update_brought, a_relaunch_works_on_a_new_thread],
+    Both: [
+        a_relaunch_locks_memory_that_an_update_brought,
+        a_relaunch_works_on_a_new_thread,
+        a_relaunch_works_after_another_library_changed_the_context,
+    ],
     Gpu: [a_relaunch_sees_another_librarys_capture],
 }
 
@@ -39,6 +43,26 @@ fn a_relaunch_works_on_a_new_thread(device: &Device) -> Outcome {
     let launch = move || step.launch_on(&stream);
     std::thread::spawn(launch).join().unwrap()?;
     assert_eq!(x.download()?, [31]);
+    Ok(())
+}
+
+/// The random graphs do the same with the other kinds of node.
+fn a_relaunch_works_after_another_library_changed_the_context(device: &Device) -> Outcome {
+    let (kit, x, mut graph) = (Kit::new(device)?, device.alloc::<u32>(1)?, device.graph());
+    let (event, (sender, calls)) = (device.event()?, std::sync::mpsc::channel());
+    let node = graph.kernel(&kit.bump, one(), (&x, 1, 1))?;
+    graph.record(&event)?;
+    graph.host(move || sender.send(()).unwrap())?;
+    graph.wait(&event)?;
+    graph.capture(|stream| kit.bump.launch_on(stream, one(), (&x, 1, 1)))?;
+    let (mut step, stream, mut expected) = (graph.build()?, device.stream()?, 0);
+    for (k, left) in (1..).zip(Left::ALL) {
+        step.kernel(node, &kit.bump, one(), (&x, 1, k))?;
+        left.during(device, || step.launch_on(&stream))?;
+        expected = (expected * 5 + k) * 5 + 1;
+        assert_eq!(x.download()?, [expected]);
+    }
+    assert_eq!(calls.try_iter().count(), 3);
     Ok(())
 }
 

@@ -1,11 +1,10 @@
 //! Updates that change only a fill's or a kernel's values.
 
-use std::ffi::c_void;
-
 use graphfuse::{CUDA_MEMSET_NODE_PARAMS, Device, Update};
 
 use super::kit::{Kit, in_place, one, run};
-use crate::{Outcome, raw};
+use crate::Outcome;
+use crate::raw::Left;
 
 tests! {
     Both: [
@@ -13,6 +12,7 @@ tests! {
         values_reach_inner_graphs_and_allocated_memory,
         values_outlast_a_rebuild,
         values_mix_with_other_updates_in_any_order,
+        a_repeated_fill_notices_any_other_difference,
     ],
     Gpu: [values_need_no_context_of_ours],
 }
@@ -71,6 +71,7 @@ fn values_outlast_a_rebuild(device: &Device) -> Outcome {
         let mix = graph.kernel(&kit.mix, one(), (&y, &z, 1, 0))?;
         let mut step = graph.build()?;
         for (value, priority) in [(2, -1), (3, 0)] {
+            in_place(step.fill(fill, &x, 9));
             in_place(step.fill(fill, &x, value));
             in_place(step.kernel(bump, &kit.bump, one(), (&x, 1, value)));
             let update = step.kernel(mix, &kit.mix, one().priority(priority), (&y, &x, 1, 0))?;
@@ -128,31 +129,46 @@ fn values_mix_with_other_updates_in_any_order(device: &Device) -> Outcome {
 }
 
 fn values_need_no_context_of_ours(device: &Device) -> Outcome {
-    type Create = unsafe extern "system" fn(*mut *mut c_void, u32, i32) -> i32;
-    type Destroy = unsafe extern "system" fn(*mut c_void) -> i32;
-
     let (kit, x, mut graph) = (Kit::new(device)?, device.alloc::<u32>(1)?, device.graph());
     let fill = graph.optimise(false).fill(&x, 1)?;
     let bump = graph.kernel(&kit.bump, one(), (&x, 1, 1))?;
     let mut step = graph.build()?;
-    for (value, foreign) in [(2, false), (3, true)] {
+    for (value, left) in (2..).zip(Left::ALL) {
         let update = || {
-            let mut context = std::ptr::null_mut();
-            if foreign {
-                // SAFETY: this is the function's signature, and the pointer is valid.
-                let made = unsafe { raw::symbol::<Create>("cuCtxCreate_v2")(&mut context, 0, 0) };
-                assert_eq!(made, 0);
-            }
             in_place(step.fill(fill, &x, value));
             in_place(step.kernel(bump, &kit.bump, one(), (&x, 1, value)));
-            if foreign {
-                // SAFETY: as above. The context is ours.
-                let destroyed = unsafe { raw::symbol::<Destroy>("cuCtxDestroy_v2")(context) };
-                assert_eq!(destroyed, 0);
-            }
         };
-        std::thread::scope(|scope| _ = scope.spawn(update));
+        std::thread::scope(|scope| _ = scope.spawn(|| left.during(device, update)));
         assert_eq!(run(&mut step, &x)?, [value * 5 + value]);
     }
+    Ok(())
+}
+
+/// A fill that has taken values is remembered. Each of these differs from it in one thing.
+fn a_repeated_fill_notices_any_other_difference(device: &Device) -> Outcome {
+    let x = device.alloc::<u32>(12)?;
+    let tile = |at: usize, width, height, stride| x.slice(at..)?.rows(width, height, stride);
+    for (at, width, height, stride) in [(1, 2, 2, 4), (0, 3, 2, 4), (0, 2, 3, 4), (0, 2, 2, 5)] {
+        let (first, mut graph) = (tile(0, 2, 2, 4)?, device.graph());
+        let node = graph.optimise(false).zero(&first)?;
+        let mut step = graph.build()?;
+        (1..4).for_each(|value| in_place(step.fill(node, &first, value)));
+        for (at, width, height, stride) in [(at, width, height, stride), (0, 2, 2, 4)] {
+            step.fill(node, tile(at, width, height, stride)?, 7)?;
+            let mut expected = [0; 12];
+            x.upload(&expected)?;
+            (0..height).for_each(|row| expected[at + row * stride..][..width].fill(7));
+            assert_eq!(run(&mut step, &x)?, expected);
+        }
+    }
+
+    let (mut graph, mut other) = (device.graph(), device.graph());
+    let (node, stranger) = (graph.optimise(false).zero(&x)?, other.zero(&x)?);
+    let mut step = graph.build()?;
+    (1..4).for_each(|value| in_place(step.fill(node, &x, value)));
+    assert!(step.fill(stranger, &x, 4).is_err());
+    assert_eq!(run(&mut step, &x)?, [3; 12]);
+    step.fill(node, x.cast::<u8>()?, 5)?;
+    assert_eq!(run(&mut step, &x)?, [0x0505_0505; 12]);
     Ok(())
 }
