@@ -31,17 +31,12 @@ pub(crate) struct Context {
     pub(super) spare: Mutex<SpareBlocks>,
 }
 
-thread_local! {
-    static IN_CALLBACK: Cell<bool> = const { Cell::new(false) };
-    /// The context in which we last found or left this thread. Null if unknown, and in a callback.
-    static LAST_SEEN: Cell<CUcontext> = const { Cell::new(CUcontext::NULL) };
-}
+thread_local!(static IN_CALLBACK: Cell<bool> = const { Cell::new(false) });
 
 /// Runs code that the driver has called. In it, driver calls are errors and frees are put off.
 /// `work` must not unwind.
 pub(crate) fn as_callback<R>(work: impl FnOnce() -> R) -> R {
     let outer = IN_CALLBACK.replace(true);
-    LAST_SEEN.set(CUcontext::NULL);
     let result = work();
     IN_CALLBACK.set(outer);
     result
@@ -90,13 +85,11 @@ impl Entered {
             driver.cuCtxGetCurrent(&mut current)?;
             if current.is_null() {
                 driver.cuCtxSetCurrent(context)?;
-                current = context;
             } else if current != context {
                 driver.cuCtxPushCurrent(context)?;
             }
-            current != context
+            !current.is_null() && current != context
         };
-        LAST_SEEN.set(current);
         Ok(Self {
             driver,
             pushed,
@@ -132,7 +125,6 @@ impl Drop for Entered {
                 _ = self.driver.cuThreadExchangeStreamCaptureMode(mode);
             }
             if self.pushed {
-                LAST_SEEN.set(CUcontext::NULL);
                 _ = self.driver.cuCtxPopCurrent(&mut CUcontext::default());
             }
         }
@@ -197,13 +189,6 @@ impl Context {
         !IN_CALLBACK.get()
             && unsafe { self.driver.cuCtxGetCurrent(&mut current) }.is_ok()
             && current == self.raw
-    }
-
-    /// Like [`is_current`](Self::is_current), without asking the driver, so another library may have
-    /// changed the context since.
-    #[inline(always)]
-    pub fn was_current(&self) -> bool {
-        LAST_SEEN.get() == self.raw
     }
 
     /// Enters for allocating, waiting and other work beside the user's streams, which would

@@ -181,11 +181,10 @@ impl Lane {
         result
     }
 
-    /// Whether this thread may launch a graph here at once. The stream is then ours alone, so never
-    /// captured. It names the context itself, so the launch works even if the thread's has changed.
+    /// Whether the stream is ours alone, so never captured, and this thread is in its context.
     #[inline(always)]
     pub fn is_ready(&self) -> bool {
-        !self.exposed.load(Ordering::Acquire) && self.context.was_current()
+        !self.exposed.load(Ordering::Acquire) && self.context.is_current()
     }
 
     /// # Safety

@@ -1,7 +1,6 @@
 //! The driver, used directly, as another library in the process would use it.
 
 use std::ffi::c_void;
-use std::sync::OnceLock;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
 use graphfuse::{Device, Stream};
@@ -48,23 +47,23 @@ impl Left {
         if matches!(self, Self::Ours) || device.ordinal().is_none() {
             return work();
         }
-        static FOREIGN: OnceLock<CUcontext> = OnceLock::new();
         type Create = unsafe extern "system" fn(*mut CUcontext, u32, CUdevice) -> i32;
-        let (mut before, mut made) = Default::default();
-        // SAFETY: the signature is the function's, the pointers are valid, and no context is destroyed.
+        type Destroy = unsafe extern "system" fn(CUcontext) -> i32;
+        let (mut before, mut left, mut after) = Default::default();
+        // SAFETY: the signatures are the functions', the pointers are valid, and we made the context
+        // that is destroyed.
         unsafe {
             cuda().cuCtxGetCurrent(&mut before).unwrap();
-            if let Self::Nothing = self {
-                cuda().cuCtxSetCurrent(CUcontext::NULL).unwrap();
-            } else {
-                let foreign = FOREIGN.get_or_init(|| {
-                    assert_eq!(symbol::<Create>("cuCtxCreate_v2")(&mut made, 0, 0), 0);
-                    cuda().cuCtxPopCurrent(&mut made).unwrap();
-                    made
-                });
-                cuda().cuCtxSetCurrent(*foreign).unwrap();
+            cuda().cuCtxSetCurrent(CUcontext::NULL).unwrap();
+            if let Self::Foreign = self {
+                assert_eq!(symbol::<Create>("cuCtxCreate_v2")(&mut left, 0, 0), 0);
             }
             let result = work();
+            if let Self::Foreign = self {
+                cuda().cuCtxGetCurrent(&mut after).unwrap();
+                assert_eq!(after, left, "the other library's context stays current");
+                assert_eq!(symbol::<Destroy>("cuCtxDestroy_v2")(left), 0);
+            }
             cuda().cuCtxSetCurrent(before).unwrap();
             result
         }

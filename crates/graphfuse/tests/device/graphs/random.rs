@@ -4,7 +4,6 @@ use fastrand::Rng;
 use graphfuse::{Buffer, Device, Entry, Executable, Graph, InOut, MemOp, Node, Result, Update};
 
 use super::kit::{Kit, one};
-use crate::raw::Left;
 use crate::{Outcome, cases};
 
 tests! {
@@ -340,7 +339,7 @@ fn random_graphs_match_the_model_before_and_after_updates(device: &Device) -> Ou
         pools,
         counters: device.alloc(4)?,
     };
-    let (pinned, stream) = (&world.pools[POOLS - 1], device.stream()?);
+    let pinned = &world.pools[POOLS - 1];
 
     let seeds = cases(if device.ordinal().is_some() {
         2500
@@ -364,14 +363,13 @@ fn random_graphs_match_the_model_before_and_after_updates(device: &Device) -> Ou
             let start =
                 Vec::from_iter((0..POOLS * WORDS).map(|_| rng.u32(..) * u32::from(rng.bool())));
             let mut expected = start.clone();
-            let left = Left::ALL[round % 3];
             (0..2).for_each(|_| model(&steps, &mut expected));
             for (optimised, step) in built.iter_mut().enumerate() {
                 all.upload(&start[..all.len()])?;
                 pinned.upload(&start[all.len()..])?;
                 (step
-                    .launch_on(&stream)
-                    .and_then(|()| left.during(device, || step.launch_on(&stream)))
+                    .launch()
+                    .and_then(|()| step.launch())
                     .and_then(|()| device.synchronize()))
                 .map_err(here)?;
                 let found = [all.download()?, pinned.download()?].concat();

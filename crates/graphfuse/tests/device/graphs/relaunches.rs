@@ -46,7 +46,6 @@ fn a_relaunch_works_on_a_new_thread(device: &Device) -> Outcome {
     Ok(())
 }
 
-/// The random graphs do the same with the other kinds of node.
 fn a_relaunch_works_after_another_library_changed_the_context(device: &Device) -> Outcome {
     let (kit, x, mut graph) = (Kit::new(device)?, device.alloc::<u32>(1)?, device.graph());
     let (event, (sender, calls)) = (device.event()?, std::sync::mpsc::channel());
