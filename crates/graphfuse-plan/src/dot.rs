@@ -1,10 +1,59 @@
-//! A plan as a Graphviz file, for people to look at. [`dump`](crate::dump) reads the driver's, not this.
+//! A plan as a Graphviz file. Labels are for people, and each node's `facts` for the [reader](crate::dump).
 
 use std::fmt::{self, Display, Formatter};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
 
 use crate::Plan;
 use crate::describe::{self, symbol};
-use crate::graph::Kind;
+use crate::graph::{Kind, Node};
+
+/// What stands in for the characters that DOT treats specially, in the order of replacing them.
+const ENTITIES: [(&str, &str); 4] = [("&", "&amp;"), ("'", "&#39;"), ("\\", "&#92;"), ("\"", "'")];
+
+/// A node without its bodies.
+#[derive(Serialize, Deserialize)]
+struct Facts {
+    name: Option<Arc<str>>,
+    kind: Kind,
+    enabled: bool,
+}
+
+fn facts(node: &Node) -> String {
+    let Node {
+        name,
+        kind,
+        enabled,
+    } = node.clone();
+    let json = serde_json::to_string(&Facts {
+        name,
+        kind,
+        enabled,
+    })
+    .expect("every key is text");
+    let text = (ENTITIES.iter()).fold(json, |text, (plain, entity)| text.replace(plain, entity));
+    // Graphviz limits how long a quoted line may be.
+    text.replace("],[[", "],\\\n[[")
+}
+
+/// The node that `facts`, without its line breaks, describes. Its bodies are empty.
+pub(crate) fn read_facts(facts: &str) -> serde_json::Result<Node> {
+    let entities = ENTITIES.iter().rev();
+    let json = entities.fold(facts.to_owned(), |text, (plain, entity)| {
+        text.replace(entity, plain)
+    });
+    let Facts {
+        name,
+        kind,
+        enabled,
+    } = serde_json::from_str(&json)?;
+    Ok(Node {
+        name,
+        kind,
+        enabled,
+    })
+}
 
 /// Displays a plan in the DOT language. Each body is a cluster, tied to its node by a dotted line.
 #[derive(Clone, Copy, Debug)]
@@ -42,7 +91,8 @@ fn write_plan(f: &mut Formatter<'_>, plan: &Plan, prefix: &str) -> fmt::Result {
         let (label, colour) = (label.join("\\n"), colour(&node.kind));
         writeln!(
             f,
-            r#"{prefix}{index} [label="{label}" fillcolor="{colour}"];"#
+            r#"{prefix}{index} [label="{label}" fillcolor="{colour}" facts="{}"];"#,
+            facts(node)
         )?;
 
         for (number, body) in node.kind.bodies().iter().enumerate() {

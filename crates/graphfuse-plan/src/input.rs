@@ -2,11 +2,17 @@
 
 use std::path::Path;
 
-use crate::Plan;
+use crate::describe::grouped;
 use crate::dump::Dump;
 use crate::file::{Buffer, PlanFile, Refusal};
 use crate::graph::NodePath;
 use crate::rules::Violation;
+use crate::{Plan, room};
+
+/// The most nodes in a file to report on.
+pub const MAX_NODES: usize = 1_000_000;
+/// About what a report on fills and copies that share no byte takes at its peak.
+const BYTES_PER_NODE: usize = 800;
 
 /// A graph, and what its source says beyond its nodes and edges.
 #[derive(Clone, Debug, Default)]
@@ -21,6 +27,8 @@ pub struct Input {
     pub without_addresses: usize,
     /// The opaque copies that read host memory which the graph does not own.
     pub opaque_from_host: Vec<NodePath>,
+    /// Whether it is a graph of the driver's, live or dumped, so that only editing can change it.
+    pub is_captured: bool,
 }
 
 /// Either kind of file.
@@ -35,20 +43,39 @@ pub enum Source {
 impl Source {
     /// The two are told apart by how the text starts. The error leaves out the path.
     pub fn read(path: &Path) -> Result<Self, Refusal> {
-        let refuse = |error: &dyn std::fmt::Display| Refusal(vec![error.to_string()]);
-        let text = crate::text::read(path).map_err(|error| refuse(&error))?;
-        match Dump::is_meant(&text) {
-            true => Dump::parse(&text)
-                .map(Self::Dump)
-                .map_err(|error| refuse(&error)),
-            false => PlanFile::parse(&text, path.parent().unwrap_or(Path::new(""))).map(Self::Plan),
+        Self::parse(&crate::text::read(path).map_err(refuse)?, path)
+    }
+
+    fn parse(text: &str, path: &Path) -> Result<Self, Refusal> {
+        match Dump::is_meant(text) {
+            true => Dump::parse(text).map(Self::Dump).map_err(refuse),
+            false => PlanFile::parse(text, path.parent().unwrap_or(Path::new(""))).map(Self::Plan),
         }
     }
 }
 
-/// Reads a plan file or a dump as a graph.
+fn refuse(error: impl std::fmt::Display) -> Refusal {
+    Refusal(vec![error.to_string()])
+}
+
+/// Reads a plan file or a dump as a graph to report on.
 pub fn read(path: &Path) -> Result<Input, Refusal> {
-    Source::read(path).map(|source| match source {
+    let text = crate::text::read(path).map_err(refuse)?;
+    let (nodes, help) = match Dump::is_meant(&text) {
+        true => (Dump::count_nodes(&text), "dump a smaller part of the work"),
+        false => (
+            PlanFile::count_nodes(&text),
+            "split the plan; graphfuse check and graphfuse run take it whole",
+        ),
+    };
+    if nodes > MAX_NODES {
+        let [nodes, limit] = [nodes, MAX_NODES].map(grouped);
+        let problem = format!("it has {nodes} nodes, but a report takes at most {limit}");
+        return Err(refuse(format_args!("{problem}\nhelp: {help}")));
+    }
+    room::ensure::<[u8; BYTES_PER_NODE]>(nodes)
+        .map_err(|error| refuse(format_args!("{error}\nhelp: {help}")))?;
+    Ok(match Source::parse(&text, path)? {
         Source::Plan(plan) => plan.into(),
         Source::Dump(dump) => dump.into(),
     })
@@ -81,6 +108,7 @@ impl From<Dump> for Input {
             broken: dump.broken,
             without_addresses: dump.without_addresses,
             opaque_from_host: dump.opaque_from_host,
+            is_captured: dump.is_captured,
         }
     }
 }

@@ -17,6 +17,7 @@ pub mod optimise;
 pub mod order;
 mod region;
 pub mod report;
+pub mod room;
 pub mod rules;
 pub mod text;
 mod waves;

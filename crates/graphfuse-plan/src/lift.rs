@@ -1,10 +1,11 @@
-//! The driver's fill and copy nodes as nodes of a plan, whether a dump or a live graph gave them.
+//! The driver's memory nodes as nodes of a plan, whether a dump or a live graph gave them.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use crate::graph::{Accesses, Kind, Opaque, Place, Transfer};
 use crate::rules::{self, Violation};
-use crate::{Op, Region};
+use crate::{Op, Plan, Region};
 
 /// A 3D copy with more planes than this is described by one region around them all.
 const MAX_EXACT_PLANES: u64 = 16;
@@ -97,6 +98,25 @@ pub fn copy(
         }
     }
     Kind::OpaqueCopy(Arc::new(opaque))
+}
+
+/// A free node, of which only the address is known until [`match_frees`] has run.
+pub fn free(address: Option<u64>) -> Kind {
+    Kind::Free(address.and_then(|address| Region::linear(address, 1)))
+}
+
+/// Gives each [`free`] of one graph the bytes of its allocation, or none if that lies elsewhere.
+pub fn match_frees(plan: &mut Plan) {
+    let allocated = plan.nodes.iter().filter_map(|node| match node.kind {
+        Kind::Alloc(region) => Some((region?.start(), region?)),
+        _ => None,
+    });
+    let allocated: HashMap<_, _> = allocated.collect();
+    for node in &mut plan.nodes {
+        if let Kind::Free(region) = &mut node.kind {
+            *region = region.and_then(|it| allocated.get(&it.start()).copied());
+        }
+    }
 }
 
 fn device(places: [Place; 2]) -> Option<u32> {

@@ -1,9 +1,12 @@
 //! A fill or copy whose shape has passed the rules.
 
+use serde::{Deserialize, Serialize};
+
 use crate::Region;
 
 /// Where the bytes of an [`Op`] come from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Source {
     /// A little-endian value of 1, 2, 4 or 8 bytes, repeated.
     Value {
@@ -19,7 +22,8 @@ pub enum Source {
 /// A fill or a copy.
 ///
 /// A fill's address, row and pitch are multiples of its element size.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "(Region, Source)", into = "(Region, Source)")]
 pub struct Op {
     dst: Region,
     // Flat rather than a `Source`, because batches hold millions.
@@ -27,6 +31,27 @@ pub struct Op {
     src_pitch: u64,
     /// Zero for a copy.
     element_size: u8,
+}
+
+impl TryFrom<(Region, Source)> for Op {
+    type Error = &'static str;
+
+    fn try_from((dst, source): (Region, Source)) -> Result<Self, Self::Error> {
+        match source {
+            Source::Value {
+                value,
+                element_size,
+            } => Self::fill(dst, value, element_size),
+            Source::Memory(src) => Self::copy(dst, src).filter(|_| !dst.overlaps(&src)),
+        }
+        .ok_or("a fill or copy breaks the rules")
+    }
+}
+
+impl From<Op> for (Region, Source) {
+    fn from(op: Op) -> Self {
+        (op.dst, op.source())
+    }
 }
 
 impl Op {

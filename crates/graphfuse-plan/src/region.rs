@@ -1,14 +1,31 @@
 //! Sets of bytes, and whether two of them meet.
 
+use serde::{Deserialize, Serialize};
+
 /// Equally spaced rows of bytes in a flat address space.
 ///
 /// A region is never empty, its rows never overlap, and it ends within 64 bits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "[u64; 4]", into = "[u64; 4]")]
 pub struct Region {
     pub(crate) start: u64,
     pub(crate) row: u64,
     pub(crate) rows: u64,
     pub(crate) pitch: u64,
+}
+
+impl TryFrom<[u64; 4]> for Region {
+    type Error = &'static str;
+
+    fn try_from([start, row, rows, pitch]: [u64; 4]) -> Result<Self, Self::Error> {
+        Self::new(start, row, rows, pitch).ok_or("rows are empty, overlap or pass the last address")
+    }
+}
+
+impl From<Region> for [u64; 4] {
+    fn from(it: Region) -> Self {
+        [it.start, it.row, it.rows, it.pitch]
+    }
 }
 
 impl Region {
@@ -163,6 +180,59 @@ impl Region {
             && floor_sum(count, period, step, phase)
                 != floor_sum(count, period, step, phase - reach)
     }
+}
+
+/// Interleaved regions as tiles of one image, whose columns tell apart what their spans cannot.
+#[derive(Clone, Copy)]
+pub(crate) struct Columns {
+    origin: u64,
+    pitch: u64,
+}
+
+impl Columns {
+    /// The image in which `regions` crowd each other least. The first of them starts lowest.
+    pub fn of(regions: impl Iterator<Item = Region> + Clone) -> Self {
+        const SAMPLES: usize = 64;
+        let origin = regions.clone().next().map_or(0, |first| first.start);
+        let pitched = regions.clone().filter(|region| !region.is_contiguous());
+        let mut pitches = Vec::from_iter(pitched.map(|region| region.pitch));
+        pitches.sort_unstable();
+        // Views that step over rows have multiples of the image's pitch.
+        let samples = pitches.iter().step_by(pitches.len() / SAMPLES + 1);
+        let median = pitches.get(pitches.len() / 2).copied().unwrap_or(1);
+        let mut candidates = Vec::from_iter(samples.map(|&pitch| gcd(pitch, median)));
+        candidates.push(candidates.iter().copied().fold(median, gcd));
+        candidates.sort_unstable();
+        candidates.dedup();
+        if let [pitch] = candidates[..] {
+            return Self { origin, pitch };
+        }
+        let crowding = |image: Self| {
+            let widths = regions.clone().map(|region| image.range(&region));
+            widths.map(|it| (it.end - it.start) as f64).sum::<f64>() / image.pitch as f64
+        };
+        let images = candidates.into_iter().map(|pitch| Self { origin, pitch });
+        let best =
+            (images.map(|image| (crowding(image), image))).min_by(|a, b| a.0.total_cmp(&b.0));
+        best.expect("there is a candidate").1
+    }
+
+    /// The columns that hold all of `region`.
+    #[inline]
+    pub fn range(&self, region: &Region) -> std::ops::Range<u64> {
+        let left = (region.start - self.origin) % self.pitch;
+        let upright = region.row <= self.pitch - left
+            && (region.rows == 1 || region.pitch.is_multiple_of(self.pitch));
+        if upright {
+            left..left + region.row
+        } else {
+            0..self.pitch
+        }
+    }
+}
+
+fn gcd(a: u64, b: u64) -> u64 {
+    if b == 0 { a } else { gcd(b, a % b) }
 }
 
 /// The bytes from the first of `rows` rows to the last, gaps included, if that fits 64 bits.

@@ -8,6 +8,8 @@ pub type CUdevice = i32;
 handles! {
     /// A context.
     CUcontext
+    /// A share of a GPU's processors, with the memory of its primary context.
+    CUgreenCtx
 }
 
 enums! {

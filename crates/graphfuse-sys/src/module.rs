@@ -12,6 +12,8 @@ handles! {
     CUfunction
     /// A kernel that belongs to no context. Captured graphs may hold these in place of functions.
     CUkernel
+    /// GPU code that belongs to no context.
+    CUlibrary
 }
 
 enums! {
@@ -26,6 +28,10 @@ enums! {
         CU_JIT_GENERATE_DEBUG_INFO = 11,
         CU_JIT_LOG_VERBOSE = 12,
         CU_JIT_GENERATE_LINE_INFO = 13,
+    }
+    /// An option of `cuLibraryLoadData`.
+    CUlibraryOption {
+        CU_LIBRARY_BINARY_IS_PRESERVED = 1,
     }
     /// A property of a kernel.
     CUfunction_attribute {
@@ -59,6 +65,13 @@ entry_points! {
     cuModuleGetGlobal v2(address: *mut CUdeviceptr, bytes: *mut usize, module: CUmodule, name: *const c_char);
     cuModuleGetFunctionCount(count: *mut u32, module: CUmodule) since 12, 4;
     cuModuleEnumerateFunctions(functions: *mut CUfunction, count: u32, module: CUmodule) since 12, 4;
+
+    cuLibraryLoadData(
+        library: *mut CUlibrary, image: *const c_void, jit_options: *mut CUjit_option,
+        jit_values: *mut *mut c_void, jit_count: u32, options: *mut CUlibraryOption,
+        values: *mut *mut c_void, count: u32
+    );
+    cuLibraryGetKernel(kernel: *mut CUkernel, library: CUlibrary, name: *const c_char);
 
     cuFuncGetAttribute(value: *mut i32, attribute: CUfunction_attribute, function: CUfunction);
     cuFuncSetAttribute(function: CUfunction, attribute: CUfunction_attribute, value: i32);

@@ -1,12 +1,12 @@
 //! Compiling CUDA C with NVRTC, which is loaded at run time and needs no GPU.
 //!
 //! The environment variable `GRAPHFUSE_NVRTC` names the library file to use. Without it, NVRTC 13
-//! and then 12 are looked for on the library path.
+//! and then 12 are looked for on the library path, and the first that suits the GPU is taken.
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, CString, OsString, c_char, c_void};
+use std::ffi::{CStr, CString, OsStr, OsString, c_char, c_void};
 use std::ptr::{null, null_mut};
-use std::sync::OnceLock;
+use std::sync::{LazyLock, OnceLock};
 
 use crate::{Version, library};
 
@@ -27,6 +27,13 @@ pub enum Error {
          library file, or pass PTX instead"
     )]
     Absent(String),
+    /// No NVRTC that was found makes code for this GPU and its driver, for these reasons.
+    #[error(
+        "no NVRTC that was found suits this GPU and its driver ({0})\n\
+         help: set GRAPHFUSE_NVRTC to the library file of one that does, such as that of the \
+         nvidia-cuda-nvrtc-cu12 wheel, or pass PTX instead"
+    )]
+    Unsuited(String),
     /// NVRTC refused the source or an option.
     #[error("compiling {name} failed with {status}\n{log}")]
     Compile {
@@ -55,7 +62,7 @@ pub enum Error {
 ///
 /// A driver refuses PTX from an NVRTC newer than itself; see [`compile_cubin`].
 pub fn compile(source: &str, name: &str, options: &[&str]) -> Result<String, Error> {
-    let program = Program::compile(source, name, options)?;
+    let program = Program::compile(source, name, options, None)?;
     let ptx = text(&program.output(program.api.ptx)?);
     if ptx.is_empty() {
         let (wanted, help) = ("PTX", "leave out -dlto and --optix-ir");
@@ -64,16 +71,28 @@ pub fn compile(source: &str, name: &str, options: &[&str]) -> Result<String, Err
     Ok(ptx)
 }
 
-/// Compiles `source` to machine code, which any driver of NVRTC's major version can load.
-/// `options` must name a real architecture, such as `--gpu-architecture=sm_90`.
-pub fn compile_cubin(source: &str, name: &str, options: &[&str]) -> Result<Vec<u8>, Error> {
-    let program = Program::compile(source, name, options)?;
+/// Where machine code is to run.
+#[derive(Clone, Copy, Debug)]
+pub struct Target {
+    /// The driver's version. It loads no machine code of a later major version.
+    pub driver: Version,
+    /// The 90 of `sm_90`.
+    pub architecture: i32,
+}
+
+/// Compiles `source` to machine code for `target`.
+pub fn compile_cubin(
+    source: &str,
+    name: &str,
+    options: &[&str],
+    target: Target,
+) -> Result<Vec<u8>, Error> {
+    let architecture = format!("--gpu-architecture=sm_{}", target.architecture);
+    let options = [options, &[&architecture]].concat();
+    let program = Program::compile(source, name, &options, Some(target))?;
     let cubin = program.output(program.api.cubin)?;
     if cubin.is_empty() {
-        let (wanted, help) = (
-            "cubin",
-            "name a real architecture, as in --gpu-architecture=sm_90",
-        );
+        let (wanted, help) = ("cubin", "leave out -dlto and --optix-ir");
         return Err(Error::NoOutput { wanted, help });
     }
     Ok(cubin)
@@ -81,7 +100,7 @@ pub fn compile_cubin(source: &str, name: &str, options: &[&str]) -> Result<Vec<u
 
 /// The version of the NVRTC in use.
 pub fn version() -> Result<Version, Error> {
-    Ok(api()?.version)
+    Ok(api(None)?.version)
 }
 
 type Status = u32;
@@ -97,6 +116,7 @@ struct Output {
 
 struct Api {
     version: Version,
+    architectures: Vec<i32>,
     describe: unsafe extern "C" fn(Status) -> *const c_char,
     create: unsafe extern "C" fn(
         *mut Handle,
@@ -113,33 +133,66 @@ struct Api {
     cubin: Output,
 }
 
-fn api() -> Result<&'static Api, Error> {
-    static API: OnceLock<Result<Api, Error>> = OnceLock::new();
-    let load = || match std::env::var_os("GRAPHFUSE_NVRTC") {
-        Some(file) if !file.is_empty() => Api::open(&[file]),
-        _ => Api::open(&LIBRARIES.map(OsString::from)),
-    };
-    API.get_or_init(load).as_ref().map_err(Error::clone)
+fn api(target: Option<Target>) -> Result<&'static Api, Error> {
+    static OPENED: [OnceLock<Result<Api, String>>; 2] = [const { OnceLock::new() }; 2];
+    static FILES: LazyLock<Vec<OsString>> =
+        LazyLock::new(|| match std::env::var_os("GRAPHFUSE_NVRTC") {
+            Some(file) if !file.is_empty() => vec![file],
+            _ => LIBRARIES.map(OsString::from).into(),
+        });
+    let opened =
+        (OPENED.iter().zip(&*FILES)).map(|(api, file)| api.get_or_init(|| Api::open(file)));
+    choose(opened, target)
+}
+
+/// The first of `opened` that is there and suits `target`.
+fn choose<'a>(
+    opened: impl Iterator<Item = &'a Result<Api, String>>,
+    target: Option<Target>,
+) -> Result<&'a Api, Error> {
+    let (mut causes, mut error) = (Vec::new(), Error::Absent as fn(_) -> _);
+    for api in opened {
+        match api {
+            Err(cause) => causes.push(cause.clone()),
+            Ok(api) => match target.and_then(|it| it.objection(api.version, &api.architectures)) {
+                None => return Ok(api),
+                Some(cause) => (_, error) = (causes.push(cause), Error::Unsuited),
+            },
+        }
+    }
+    Err(error(causes.join("; ")))
+}
+
+impl Target {
+    /// Why the output of an NVRTC with this version and these architectures would not run.
+    fn objection(self, version: Version, architectures: &[i32]) -> Option<String> {
+        let Self {
+            driver,
+            architecture,
+        } = self;
+        if driver < Version::new(version.major, 0) {
+            return Some(format!(
+                "NVRTC {version} is too new for a driver for CUDA {driver}"
+            ));
+        }
+        (!architectures.contains(&architecture))
+            .then(|| format!("NVRTC {version} makes no code for sm_{architecture}"))
+    }
 }
 
 impl Api {
-    fn open(files: &[OsString]) -> Result<Self, Error> {
-        let mut causes = Vec::new();
-        for file in files {
-            // SAFETY: the file has NVRTC's name, or the user has said that it is NVRTC.
-            match unsafe { library::open(file).map(|library| Self::load(library)) } {
-                Ok(Some(api)) => return Ok(api),
-                Ok(None) => causes.push(format!("{} is some other library", file.display())),
-                Err(cause) => causes.push(cause.to_string()),
-            }
+    fn open(file: &OsStr) -> Result<Self, String> {
+        // SAFETY: the file has NVRTC's name, or the user has said that it is NVRTC.
+        match unsafe { library::open(file).map(|library| Self::load(library)) } {
+            Ok(api) => api.ok_or_else(|| format!("{} is some other library", file.display())),
+            Err(cause) => Err(cause.to_string()),
         }
-        Err(Error::Absent(causes.join("; ")))
     }
 
     /// # Safety
     /// Any symbol of `library` that is named like one of NVRTC's must be that function.
     unsafe fn load(library: &'static libloading::Library) -> Option<Self> {
-        // SAFETY: the types are those of `nvrtc.h`, and `nvrtcVersion` gets valid pointers.
+        // SAFETY: the types are those of `nvrtc.h`, and each call gets room for all that it writes.
         unsafe {
             let output = |read: &str| {
                 Some(Output {
@@ -151,8 +204,14 @@ impl Api {
                 library::symbol(library, "nvrtcVersion")?;
             let (mut major, mut minor) = (0, 0);
             version(&mut major, &mut minor);
+            type List = unsafe extern "C" fn(*mut i32) -> Status;
+            let mut count = 0;
+            library::symbol::<List>(library, "nvrtcGetNumSupportedArchs")?(&mut count);
+            let mut architectures = vec![0; count as usize];
+            library::symbol::<List>(library, "nvrtcGetSupportedArchs")?(architectures.as_mut_ptr());
             Some(Self {
                 version: Version::new(major as u16, minor as u16),
+                architectures,
                 describe: library::symbol(library, "nvrtcGetErrorString")?,
                 create: library::symbol(library, "nvrtcCreateProgram")?,
                 compile: library::symbol(library, "nvrtcCompileProgram")?,
@@ -172,7 +231,12 @@ struct Program<'a> {
 }
 
 impl<'a> Program<'a> {
-    fn compile(source: &str, name: &'a str, options: &[&str]) -> Result<Self, Error> {
+    fn compile(
+        source: &str,
+        name: &'a str,
+        options: &[&str],
+        target: Option<Target>,
+    ) -> Result<Self, Error> {
         let c_string =
             |what, text| CString::new(text).map_err(|nul| Error::Nul(what, nul.nul_position()));
         let (c_source, c_name) = (c_string("the source", source)?, c_string("the name", name)?);
@@ -180,7 +244,7 @@ impl<'a> Program<'a> {
         let options = options.collect::<Result<Vec<_>, _>>()?;
         let pointers: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
 
-        let (api, handle) = (api()?, null_mut());
+        let (api, handle) = (api(target)?, null_mut());
         let mut program = Self { api, handle, name };
         let (source, name) = (c_source.as_ptr(), c_name.as_ptr());
         // SAFETY: both strings are terminated, and there are no headers.

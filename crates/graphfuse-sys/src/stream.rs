@@ -69,6 +69,7 @@ entry_points! {
     cuStreamCreateWithPriority(stream: *mut CUstream, flags: u32, priority: i32);
     cuStreamDestroy v2(stream: CUstream);
     cuStreamGetCtx(stream: CUstream, ctx: *mut CUcontext);
+    cuStreamGetGreenCtx(stream: CUstream, green: *mut CUgreenCtx) since 12, 4;
     cuStreamGetFlags(stream: CUstream, flags: *mut u32);
     cuStreamGetId(stream: CUstream, id: *mut u64);
     cuStreamGetPriority(stream: CUstream, priority: *mut i32);

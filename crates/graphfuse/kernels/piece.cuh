@@ -127,8 +127,8 @@ INLINE void store_masked(u64 to, uint4 data, u32 mask) {
     }
 }
 
-// Any alignment. A slot's source is two aligned loads and a shift, except at the two ends of the
-// piece, where those would read bytes that may not exist.
+// Any alignment. A slot's source is up to two aligned loads and a shift, but single bytes at the two
+// ends of the piece. Each load holds a byte of its row, so the gaps between rows need not be mapped.
 INLINE void move_ragged(const Piece &p, u32 first, u32 stride) {
     Walk<false> walk(slots_per_row(p.dst, p.row, p.dst_pitch), first, stride);
     u64 src_end = p.src + (u64)(p.rows - 1) * p.src_pitch + p.row;
@@ -151,8 +151,9 @@ INLINE void move_ragged(const Piece &p, u32 first, u32 stride) {
             u64 below = from[u] & ~15ull, above = (from[u] + 15) & ~15ull;
             wide[u] = p.src_pitch && mask[u] && below >= p.src && above + 16 <= src_end;
             low[u] = high[u] = pattern(p);
-            if (wide[u]) low[u] = load16(below);
-            if (wide[u] && above != below) high[u] = load16(above);
+            int skip = (u32)from[u] & 15;
+            if (wide[u] && skip + begin < 16) low[u] = load16(below);
+            if (wide[u] && skip + end > 16) high[u] = load16(above);
         }
 #pragma unroll
         for (u32 u = 0; u < 2; u++) {

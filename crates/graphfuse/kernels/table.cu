@@ -1,6 +1,6 @@
 // Checking and running a table of descriptors that an earlier kernel wrote.
 //
-// `graphfuse_survey` checks the entries, counts their tiles and marks those that conflict with an
+// A survey checks the entries, counts their tiles and, if ordered, marks those that conflict with an
 // earlier one. `graphfuse_sweep` runs the unmarked ones at once, then the marked ones in order.
 // The sweep checks each entry again as it reads it, so that a table which changes meanwhile can
 // spoil the result but never reach outside the regions.
@@ -53,9 +53,10 @@ INLINE bool make_side(Side &side, u64 start, u64 row, u64 rows, u64 pitch) {
     return row && rows && (rows == 1 || pitch >= row) && !__umul64hi(rows - 1, pitch) && last_row >= start && side.end > last_row;
 }
 
-// Reads an entry once, into `words`, and applies the rules that concern it alone.
-INLINE bool read_entry(const Args &args, u32 index, u64 (&words)[6], Entry &e) {
-    const volatile u64 *from = args.entries + (u64)index * (args.copies ? 6 : 5);
+// Reads an entry once, into `words`, and applies the rules that concern it alone. Where only its
+// order is at stake, `Word` need not be volatile.
+template <class Word = volatile u64> INLINE bool read_entry(const Args &args, u32 index, u64 (&words)[6], Entry &e) {
+    const Word *from = args.entries + (u64)index * (args.copies ? 6 : 5);
 #pragma unroll
     for (u32 i = 0; i < 6; i++) words[i] = i < 5 || args.copies ? from[i] : 0;
     e = {};
@@ -85,11 +86,17 @@ INLINE bool read_checked(const Args &args, u32 index, u64 (&words)[6], Entry &e)
            (!args.copies || inside(args.readable, args.readable_count, e.src));
 }
 
-// False only if the sides share no byte. Tiles of one pitch are told apart by their columns.
+// The pitch of an image in which both sides are upright, or 0.
+INLINE u64 common_pitch(const Side &a, const Side &b) {
+    u64 small = min(a.pitch, b.pitch), large = max(a.pitch, b.pitch);
+    return !small || small == large ? large : large % small ? 0 : small;
+}
+
+// False only if the sides share no byte. Tiles of one image are told apart by their columns.
 INLINE bool may_meet(const Side &a, u64 a_row, const Side &b, u64 b_row) {
     if (a.start >= b.end || b.start >= a.end) return false;
-    u64 pitch = a.pitch ? a.pitch : b.pitch;
-    if (!pitch || (b.pitch && b.pitch != pitch)) return true;
+    u64 pitch = common_pitch(a, b);
+    if (!pitch) return true;
     bool a_first = a.start <= b.start;
     u64 column = (a_first ? b.start - a.start : a.start - b.start) % pitch;
     return column < (a_first ? a_row : b_row) || (a_first ? b_row : a_row) > pitch - column;
@@ -167,14 +174,14 @@ INLINE void survey_group(const Args &args, u32 group, u32 count) {
 }
 
 // Compares one group of entries with the 32 from `first`.
-INLINE void mark_conflicts(const Args &args, u32 group, u32 first, u32 count) {
+INLINE void compare(const Args &args, u32 group, u32 first, u32 count) {
     __shared__ Entry earlier[32];
     u64 words[6];
     u32 index = group * BLOCK + threadIdx.x;
     Entry e, other;
-    bool valid = index < count && read_entry(args, index, words, e);
+    bool valid = index < count && read_entry<u64>(args, index, words, e);
     if (threadIdx.x < 32) {
-        bool there = first + threadIdx.x < count && read_entry(args, first + threadIdx.x, words, other);
+        bool there = first + threadIdx.x < count && read_entry<u64>(args, first + threadIdx.x, words, other);
         earlier[threadIdx.x] = there ? other : Entry{};
     }
     __syncthreads();
@@ -188,7 +195,30 @@ INLINE void mark_conflicts(const Args &args, u32 group, u32 first, u32 count) {
     }
 }
 
-KERNEL __launch_bounds__(BLOCK) graphfuse_survey(const Args args) {
+#include "tree.cuh"
+
+// Marks those of the entries `from..to` that conflict with the destination, or the source, of an
+// earlier one in the chunk from `first`.
+INLINE void look_up(const Args &args, u32 first, bool source, u32 from, u32 to, u32 count) {
+    __shared__ Tree tree;
+    u64 words[6];
+    Entry e;
+    build(tree, [&](u32 i) {
+        bool there = first + i < count && read_entry<u64>(args, first + i, words, e);
+        return there ? Hull{source ? e.src : e.dst, e.row} : Hull{{~0ull, 0, 0}, 0};
+    });
+    for (u32 index = from + threadIdx.x; index < to; index += BLOCK) {
+        if (!read_entry<u64>(args, index, words, e)) continue;
+#pragma unroll 1
+        for (u32 side = 0; side < (args.copies && !source ? 2 : 1); side++)
+            if (meets(tree, index - first, side ? e.src : e.dst, e.row)) args.late[index] = args.log->any_late = 1;
+    }
+}
+
+// Up to this many entries, comparing every pair is quicker than building trees.
+#define FEW_ENTRIES 3072
+
+template <bool MAY_BE_MANY> INLINE void survey(const Args &args) {
     __shared__ u32 shared_count;
     if (threadIdx.x == 0) {
         u32 given = *args.count;
@@ -197,14 +227,28 @@ KERNEL __launch_bounds__(BLOCK) graphfuse_survey(const Args args) {
     }
     __syncthreads();
     u32 count = shared_count, groups = (count + BLOCK - 1) / BLOCK;
-    u32 jobs = groups * (1 + (args.ordered ? (count + 31) / 32 : 0));
-    for (u32 job = blockIdx.x; job < jobs; job += gridDim.x) {
+    bool many = MAY_BE_MANY && count > FEW_ENTRIES;
+    u32 jobs = groups * (1 + (args.ordered && !many ? (count + 31) / 32 : 0));
+    // These start from the grid's other end than the trees do.
+    for (u32 job = many ? gridDim.x - 1 - blockIdx.x : blockIdx.x; job < jobs; job += gridDim.x) {
         u32 group = job % groups, first = (job / groups - 1) * 32;
         if (job < groups) survey_group(args, group, count);
-        else if (first < (group + 1) * BLOCK) mark_conflicts(args, group, first, count);
+        else if (first < (group + 1) * BLOCK) compare(args, group, first, count);
+        __syncthreads();
+    }
+    if (!many) return;
+    // Several blocks build the same tree, and each looks up a share of the entries from its chunk on.
+    u32 chunks = (count + CHUNK - 1) / CHUNK, trees = chunks << args.copies;
+    u32 share = max(count * trees / gridDim.x / BLOCK + 1, groups / 16) * BLOCK;
+    for (u32 job = blockIdx.x; job / trees * share < count; job += gridDim.x) {
+        u32 first = job % chunks * CHUNK, from = first + job / trees * share;
+        if (from < count) look_up(args, first, job % trees >= chunks, from, min(from + share, count), count);
         __syncthreads();
     }
 }
+
+KERNEL __launch_bounds__(BLOCK) graphfuse_survey(const Args args) { survey<false>(args); }
+KERNEL __launch_bounds__(BLOCK, 4) graphfuse_survey_many(const Args args) { survey<true>(args); }
 
 // Gives each warp of the grid an equal run of all the tiles.
 INLINE void run_share(const Args &args, u32 count) {

@@ -5,10 +5,11 @@ use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 
-use graphfuse_plan::{Op, Region, Waves};
+use graphfuse_plan::{Op, Region, Waves, room};
 
 use crate::check::{Checked, Checker};
 use crate::cuda::{Lowering, Program, Replay};
+use crate::entry::Form;
 use crate::graph::Work;
 use crate::memory::Held;
 use crate::{Device, Entry, Error, Result, Stream, cpu};
@@ -54,6 +55,12 @@ struct Entries {
 
 /// The owners of an entry that does nothing, and whose op means nothing.
 const IDLE: [u32; 2] = [u32::MAX; 2];
+/// The same for a fence.
+const FENCE: [u32; 2] = [u32::MAX, 0];
+
+fn is_active(owners: &[u32; 2]) -> bool {
+    owners[0] != u32::MAX
+}
 
 struct Prepared {
     held: Held,
@@ -62,6 +69,7 @@ struct Prepared {
     program: Option<Program>,
     /// Only the CPU needs these, and only if some entries are idle.
     active: Option<Vec<Op>>,
+    is_fenced: bool,
 }
 
 impl Device {
@@ -89,16 +97,19 @@ pub(crate) fn too_many() -> Error {
 }
 
 #[inline(always)]
-fn parts(checked: Option<Checked>) -> (Op, [u32; 2]) {
-    match checked {
-        Some(Checked { op, owners }) => (op, owners),
-        None => (
-            Region::linear(0, 1)
-                .and_then(|byte| Op::fill(byte, 0, 1))
-                .expect("a valid fill"),
-            IDLE,
-        ),
-    }
+fn check(checker: &mut Checker, index: usize, entry: Entry) -> Result<(Op, [u32; 2])> {
+    let owners = match entry.0 {
+        Form::Fence => FENCE,
+        _ => match checker
+            .check(entry)
+            .map_err(|error| error.at_entry(index))?
+        {
+            Some(Checked { op, owners }) => return Ok((op, owners)),
+            None => IDLE,
+        },
+    };
+    let op = Region::linear(0, 1).and_then(|byte| Op::fill(byte, 0, 1));
+    Ok((op.expect("a valid fill"), owners))
 }
 
 impl Entries {
@@ -109,16 +120,17 @@ impl Entries {
             return Err(too_many());
         }
         let mut checker = Checker::new(device);
-        let (mut ops, mut owners) = (Vec::with_capacity(expected), Vec::with_capacity(expected));
+        let (mut ops, mut owners) = (Vec::new(), Vec::new());
         for (index, entry) in entries.enumerate() {
             if index == Waves::MAX_ENTRIES {
                 return Err(too_many());
             }
-            let (op, owner) = parts(
-                checker
-                    .check(entry.into())
-                    .map_err(|error| error.at_entry(index))?,
-            );
+            if index == ops.capacity() {
+                let more = expected.saturating_sub(index).max(1);
+                room::reserve(&mut ops, more)?;
+                room::reserve(&mut owners, more)?;
+            }
+            let (op, owner) = check(&mut checker, index, entry.into())?;
             ops.push(op);
             owners.push(owner);
         }
@@ -130,13 +142,13 @@ impl Entries {
     }
 
     fn active(&self) -> Cow<'_, [Op]> {
-        if !self.owners.contains(&IDLE) {
+        if self.owners.iter().all(is_active) {
             return Cow::Borrowed(&self.ops);
         }
         self.ops
             .iter()
             .zip(&self.owners)
-            .filter(|&(_, &owners)| owners != IDLE)
+            .filter(|(_, owners)| is_active(owners))
             .map(|(&op, _)| op)
             .collect()
     }
@@ -146,17 +158,28 @@ impl Entries {
         self.checker.retain(
             self.owners
                 .iter_mut()
-                .filter(|owners| **owners != IDLE)
+                .filter(|owners| is_active(owners))
                 .flatten(),
         )
     }
 
     fn prepare(&self, held: Held) -> Result<Arc<Prepared>> {
-        let ops = self.active();
-        let waves = Waves::new(&ops);
+        let (ops, mut fences) = (self.active(), Vec::new());
+        if ops.len() < self.ops.len() {
+            let mut before = 0;
+            for owners in &self.owners {
+                fences.extend((*owners == FENCE).then_some(before));
+                before += usize::from(is_active(owners));
+            }
+        }
+        let (waves, is_fenced) = (Waves::fenced(&ops, &fences)?, !fences.is_empty());
+        let lowering = match is_fenced {
+            true => Lowering::WaveByWave,
+            false => Lowering::Fastest,
+        };
         let context = self.checker.device.context();
         let program = context
-            .map(|context| Program::new(context, &ops, &waves))
+            .map(|context| Program::new(context, &ops, &waves, lowering))
             .transpose()?;
         let active = (program.is_none() && ops.len() < self.ops.len()).then(|| ops.into_owned());
         Ok(Arc::new(Prepared {
@@ -164,6 +187,7 @@ impl Entries {
             waves,
             program,
             active,
+            is_fenced,
         }))
     }
 }
@@ -184,7 +208,8 @@ impl Batch {
         self.len() == 0
     }
 
-    /// The launches that one [`run`](Self::run) takes: one, unless entries depend on one another.
+    /// The launches that one [`run`](Self::run) takes: one, unless entries depend on one another or
+    /// there are [fences](Entry::fence).
     ///
     /// The CPU counts the groups of independent entries that it runs in turn.
     pub fn launches(&mut self) -> Result<usize> {
@@ -209,11 +234,8 @@ impl Batch {
         if entries.checker.gathered() > 4 * len {
             entries.trim();
         }
-        let checked = entries
-            .checker
-            .check(entry.into())
-            .map_err(|error| error.at_entry(index))?;
-        (entries.ops[index], entries.owners[index]) = parts(checked);
+        (entries.ops[index], entries.owners[index]) =
+            check(&mut entries.checker, index, entry.into())?;
         self.changed = true;
         Ok(())
     }
@@ -246,7 +268,8 @@ impl Batch {
 
     /// Like [`run_on`](Self::run_on), but as a CUDA graph, which is cheaper from the second launch on.
     ///
-    /// The first call instantiates the graph. No change to the batch makes it do so again.
+    /// The first call instantiates the graph. No change to the batch makes it do so again. A batch
+    /// with a [fence](Entry::fence) just runs.
     pub fn replay_on(&mut self, stream: &Stream) -> Result<()> {
         self.launch(stream, true)
     }
@@ -269,14 +292,24 @@ impl Batch {
     #[inline]
     fn launch(&mut self, stream: &Stream, as_graph: bool) -> Result<()> {
         let lane = stream.lane_on(self.device())?;
-        if let Some(branch) = stream.branch() {
-            let (ops, held) = self.work();
-            return branch.add(
-                "Batch::run_on",
-                Ok(Work::checked_batch(self.device(), &ops, &held)),
-            );
-        }
         self.refresh()?;
+        if let Some(branch) = stream.branch() {
+            return match (lane, &self.prepared.program) {
+                (Some(lane), Some(program)) if self.prepared.is_fenced => {
+                    branch.touching("Batch::run_on", &self.prepared.held, || {
+                        // SAFETY: `prepared` holds the program and its memory.
+                        lane.submit(&self.prepared, |queue| unsafe { program.enqueue(queue) })
+                    })
+                }
+                _ => {
+                    let (ops, held) = self.work();
+                    branch.add(
+                        "Batch::run_on",
+                        Ok(Work::checked_batch(self.device(), &ops, &held)),
+                    )
+                }
+            };
+        }
         let Self {
             entries,
             prepared,
@@ -287,16 +320,16 @@ impl Batch {
         let _locked = prepared.held.lock()?;
         let (Some(lane), Some(program)) = (lane, &prepared.program) else {
             // SAFETY: the ops were checked against the held memory, which is locked.
-            unsafe {
+            return unsafe {
                 cpu::run(
                     prepared.active.as_ref().unwrap_or(&entries.ops),
                     &prepared.waves,
+                    &mut Default::default(),
                 )
             };
-            return Ok(());
         };
         lane.submit(prepared, |queue| {
-            if !as_graph || queue.capturing || program.commands.is_empty() {
+            if !as_graph || queue.capturing || prepared.is_fenced || program.commands.is_empty() {
                 // SAFETY: `prepared` holds the program and its memory.
                 return unsafe { program.enqueue(queue) };
             }

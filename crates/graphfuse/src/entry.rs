@@ -59,6 +59,7 @@ pub(crate) enum Form {
         dst: Window,
         src: Window,
     },
+    Fence,
 }
 
 /// A typed value as a fill's element.
@@ -129,6 +130,14 @@ impl Entry {
             src: src.as_ref().window.clone(),
         })
     }
+
+    /// Makes all earlier entries of a [`Batch`](crate::Batch) land before any later one, for whoever
+    /// watches the memory meanwhile: a kernel on another stream, a peer GPU or the host.
+    ///
+    /// Put it between data and the flag that announces them. It costs a launch.
+    pub fn fence() -> Self {
+        Self(Form::Fence)
+    }
 }
 
 /// A descriptor as the rules take it.
@@ -185,6 +194,7 @@ impl fmt::Debug for Entry {
             Form::RawFill(fill) => fill.fmt(f),
             Form::RawCopy(copy) => copy.fmt(f),
             Form::Op(op) => op.fmt(f),
+            Form::Fence => f.write_str("fence"),
             Form::Fill { dst, value, .. } => write!(f, "fill {:?} with {value:#x}", dst.region()),
             Form::Copy { dst, src } => {
                 write!(f, "copy to {:?} from {:?}", dst.region(), src.region())

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use graphfuse_plan::room::NoRoom;
 use graphfuse_plan::rules::{Rule, Violation};
 use graphfuse_sys as sys;
 
@@ -138,8 +139,30 @@ impl From<sys::Error> for Error {
                 cause,
                 "a kernel faulted, and this process can no longer use the GPU; compute-sanitizer shows which",
             ),
+            Some(sys::CUDA_ERROR_JIT_COMPILATION_DISABLED) => Self::new(
+                ErrorKind::Driver,
+                cause,
+                "graphfuse's kernels are PTX, which the driver compiles: unset CUDA_DISABLE_PTX_JIT and CUDA_DISABLE_JIT",
+            ),
+            Some(sys::CUDA_ERROR_JIT_COMPILER_NOT_FOUND) => Self::new(
+                ErrorKind::Driver,
+                cause,
+                "graphfuse's kernels are PTX, which the driver compiles: install its libnvidia-ptxjitcompiler, or pass that into the container",
+            ),
             Some(_) => Self::plain(ErrorKind::Driver, cause.to_string()),
         }
+    }
+}
+
+#[doc(hidden)]
+impl From<NoRoom> for Error {
+    #[cold]
+    fn from(cause: NoRoom) -> Self {
+        Self::new(
+            ErrorKind::OutOfMemory,
+            cause,
+            "split the work into smaller batches, and run them in turn",
+        )
     }
 }
 

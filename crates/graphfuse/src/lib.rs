@@ -35,6 +35,7 @@ mod event;
 mod graph;
 #[doc(hidden)]
 pub mod internal;
+mod interrupt;
 mod kernel;
 mod live;
 mod memory;

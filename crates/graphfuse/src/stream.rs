@@ -45,6 +45,9 @@ impl Stream {
 
     /// Another library's `CUstream` or `cudaStream_t`. Null is the legacy default stream.
     ///
+    /// While a thread has another context of the same GPU current, such as a green one, work on a
+    /// default stream also keeps its order with that context's.
+    ///
     /// `owner` is dropped once graphfuse is done with the stream.
     ///
     /// # Safety

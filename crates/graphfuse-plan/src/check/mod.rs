@@ -6,6 +6,7 @@
 //! - every node is kept unchanged, or is exactly its share of a batch's entry, or may be dropped;
 //! - all order between a rewritten segment and the rest, and within the rest, still holds;
 //! - nothing has come to wait for a node that must keep its order;
+//! - no node with undeclared accesses can run beside a segment whose own order may have changed;
 //! - within a segment, any two accesses that conflict still come in the same order, a copy that
 //!   became a fill read nothing but that fill's bytes, and no byte of a dropped write is ever read.
 
@@ -15,6 +16,7 @@ mod nodes;
 mod paths;
 mod races;
 mod sequence;
+mod unseen;
 
 use std::fmt;
 
@@ -53,6 +55,8 @@ pub enum Fault {
     NewOrder,
     /// Two nodes that touch the same bytes are no longer in order.
     Race,
+    /// Nodes lost their order where a node with undeclared accesses may see that.
+    Seen,
     /// A write was dropped although its bytes can be read.
     LiveWrite,
     /// A copy became a fill although its source may hold other bytes.
@@ -74,6 +78,7 @@ impl fmt::Display for Objection {
             Fault::LostOrder => "the optimiser lost an edge",
             Fault::NewOrder => "the optimiser added a wait that could deadlock",
             Fault::Race => "the optimiser reordered nodes that touch the same bytes",
+            Fault::Seen => "the optimiser reordered nodes that another may be watching",
             Fault::LiveWrite => "the optimiser dropped a write that can be read",
             Fault::NotFilled => "the optimiser took a copy for a fill",
             Fault::TooTangled => "its optimised form would take too long to check",
@@ -113,6 +118,11 @@ impl Fault {
 struct Budget(u64);
 
 impl Budget {
+    /// For searches along the edges of `plan`.
+    fn for_paths(plan: &Plan) -> Self {
+        Self((1 << 25) + 512 * (plan.nodes.len() + plan.edges.len()) as u64)
+    }
+
     fn spend(&mut self, steps: u64) -> Verdict {
         self.0 = self
             .0
@@ -125,6 +135,11 @@ impl Budget {
 /// Confirms that every run of `after` leaves what some run of `before` leaves, and shows every kept
 /// node what it saw there. A map that a [`Patch`](crate::optimise::Patch) has changed may be refused.
 pub fn check(before: &Plan, after: &Plan, map: &Map) -> Result<(), Objection> {
+    check_level(before, after, map).map(drop)
+}
+
+/// Tells whether some order in it, at any depth, may have changed.
+fn check_level(before: &Plan, after: &Plan, map: &Map) -> Verdict<bool> {
     let roles = nodes::confirm(before, after, map)?;
     let same_ids = || {
         before
@@ -136,6 +151,7 @@ pub fn check(before: &Plan, after: &Plan, map: &Map) -> Result<(), Objection> {
         let graph = sequence::confirm(before, after, map, &roles)?;
         bytes::confirm(before, after, map, &roles, &graph)?;
     }
+    let mut reordered = unseen::reordered(before, map, &roles)?;
     for (id, fate) in before.ids().zip(&map.fates) {
         let Fate::Kept { node, .. } = *fate else {
             continue;
@@ -148,11 +164,12 @@ pub fn check(before: &Plan, after: &Plan, map: &Map) -> Result<(), Objection> {
         for (body, (before, after)) in (0..).zip(bodies) {
             let map = map.bodies.get(&id).and_then(|maps| maps.get(body as usize));
             let map = map.ok_or_else(|| Fault::Map.at(id))?;
-            check(before, after, map).map_err(|mut objection| {
+            reordered[id.index()] |= check_level(before, after, map).map_err(|mut objection| {
                 objection.within.insert(0, (id, body));
                 objection
             })?;
         }
     }
-    Ok(())
+    unseen::confirm(before, &reordered)?;
+    Ok(reordered.contains(&true))
 }

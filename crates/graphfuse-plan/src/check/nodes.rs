@@ -161,7 +161,8 @@ fn roles(before: &Plan, after: &Plan, map: &Map) -> Verdict<Roles> {
 /// Whether the node does nothing but touch known bytes from one device.
 fn may_move(kind: &Kind) -> bool {
     match kind {
-        Kind::Empty | Kind::Batch(_) => true,
+        Kind::Empty => true,
+        Kind::Batch(it) => !it.is_lowered,
         Kind::Transfer(it) => matches!(it.dst, Place::Device(_)) && it.src == it.dst,
         Kind::OpaqueFill(it) | Kind::OpaqueCopy(it) => it.accesses.is_some() && it.device.is_some(),
         Kind::Kernel(it) => it.accesses.is_some() && it.attributes == Attributes::default(),

@@ -2,6 +2,7 @@
 
 use super::{Budget, Fault, Verdict};
 use crate::Plan;
+use crate::graph::EdgeData;
 
 pub(super) struct Graph {
     /// The nodes, each after all that it waits for.
@@ -13,6 +14,11 @@ pub(super) struct Graph {
 
 impl Graph {
     pub fn new(plan: &Plan) -> Verdict<Self> {
+        Self::with(plan, EdgeData::is_ordinary)
+    }
+
+    /// With another idea of which edges count as ordinary.
+    pub fn with(plan: &Plan, counts: impl Fn(EdgeData) -> bool) -> Verdict<Self> {
         let count = plan.nodes.len();
         let (mut starts, mut users) = (vec![0; count + 1], vec![0u32; count]);
         for edge in &plan.edges {
@@ -25,7 +31,7 @@ impl Graph {
         let mut sources = vec![(0, false); plan.edges.len()];
         for edge in &plan.edges {
             starts[edge.to.index()] -= 1;
-            sources[starts[edge.to.index()]] = (edge.from.0, edge.data.is_ordinary());
+            sources[starts[edge.to.index()]] = (edge.from.0, counts(edge.data));
         }
         let mut order = Vec::with_capacity(count);
         let mut unused: Vec<u32> = (0..count as u32)

@@ -7,15 +7,11 @@ use crate::graph::Edge;
 use crate::optimise::{Fate, Map, Origin};
 use crate::{NodeId, Plan};
 
-/// The steps that searches may take: a start, and more for each node and edge.
-const BUDGET: (u64, u64) = (1 << 25, 512);
-
 /// Gives the graph of `after`.
 pub(super) fn confirm(before: &Plan, after: &Plan, map: &Map, roles: &Roles) -> Verdict<Graph> {
     let (old, new) = (Graph::new(before)?, Graph::new(after)?);
     edge_data(before, after, map)?;
-    let size = before.nodes.len() + before.edges.len();
-    let mut budget = Budget(BUDGET.0 + BUDGET.1 * size as u64);
+    let mut budget = Budget::for_paths(before);
     let mut search = Search::new(&new);
 
     // A segment stands as one node, under its first member's id.

@@ -135,6 +135,7 @@ fn memory(place: Place) -> String {
         Place::Pageable => "pageable host memory".into(),
         Place::Host => "host memory".into(),
         Place::Managed => "managed memory".into(),
+        Place::Unmapped => "unmapped memory".into(),
         Place::Unknown => "unknown memory".into(),
     }
 }

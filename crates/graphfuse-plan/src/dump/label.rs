@@ -3,15 +3,14 @@
 //! A label is a record if the flags asked for that kind's parameters, and otherwise a few lines:
 //! the node's number, then its kind or its kernel's name.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 
 use super::record::{Field, Record};
-use super::syntax::{NodeText, quote};
+use super::syntax::{NodeText, quote, unbroken};
 use super::transfer;
 use crate::graph::{Condition, Conditional, Kernel, Kind, Opaque};
 use crate::rules::Violation;
-use crate::{Plan, Region};
+use crate::{Plan, Region, lift};
 
 /// A node whose bodies are still to be read.
 pub(super) struct Described {
@@ -27,13 +26,7 @@ pub(super) struct Described {
 }
 
 pub(super) fn describe(node: &NodeText<'_>) -> Result<Described, String> {
-    // Graphviz breaks a long label with a backslash when it writes a file again.
-    let mut label = Cow::Borrowed(node.label);
-    for line_break in ["\\\n", "\\\r\n"] {
-        if label.contains(line_break) {
-            label = label.replace(line_break, "").into();
-        }
-    }
+    let label = unbroken(node.label);
     let mut described = Described {
         kind: Kind::Empty,
         bodies: Vec::new(),
@@ -73,6 +66,7 @@ impl Described {
                 let field = |name| record.column("bytesize", name, 0).number();
                 Kind::Alloc(Region::linear(field("dptr")?, field("bytesize")?))
             }
+            "MEM_FREE" => lift::free(record.column("dptr", "dptr", 0).number().ok()),
             "CONDITIONAL" => {
                 let condition = match record.pair("Conditional Type", 0).text()? {
                     "IF" => Condition::If,

@@ -1,5 +1,7 @@
-//! The DOT file that `cuGraphDebugDotPrint` and `cudaGraphDebugDotPrint` write, under any flags.
+//! The DOT file that `cuGraphDebugDotPrint` and `cudaGraphDebugDotPrint` write, under any flags,
+//! and the one that graphfuse draws.
 
+mod drawing;
 mod label;
 mod record;
 mod syntax;
@@ -10,8 +12,8 @@ use std::collections::HashMap;
 use crate::graph::{Edge, MAX_DEPTH, Node, NodePath};
 use crate::order::{self, Cycle};
 use crate::rules::Violation;
-use crate::{NodeId, Plan};
-use syntax::{Cluster, quote};
+use crate::{NodeId, Plan, lift};
+use syntax::{Cluster, File, quote};
 
 const FOREIGN: &str = "a dump is the unchanged file that cuGraphDebugDotPrint, \
     cudaGraphDebugDotPrint or PyTorch's debug_dump wrote";
@@ -30,6 +32,8 @@ pub struct Dump {
     pub without_addresses: usize,
     /// The opaque copies that read host memory. Other copies say so themselves.
     pub opaque_from_host: Vec<NodePath>,
+    /// Whether the driver wrote it, and not graphfuse.
+    pub is_captured: bool,
 }
 
 /// Why a file is not a dump.
@@ -60,9 +64,17 @@ impl Dump {
         !first.is_some_and(|line| line.starts_with('{'))
     }
 
+    /// How many nodes `text` has, at a glance: each has a shape or a colour.
+    pub fn count_nodes(text: &str) -> usize {
+        (text.matches("shape=").count()).max(text.matches("fillcolor=").count())
+    }
+
     /// Reads a dump.
     pub fn parse(text: &str) -> Result<Self, DumpError> {
-        let mut clusters = syntax::clusters(text)?.into_iter();
+        let mut clusters = match syntax::parse(text)? {
+            File::Dump(clusters) => clusters.into_iter(),
+            File::Drawing(all, subgraphs) => return drawing::read(&all, &subgraphs),
+        };
         // The driver writes the outermost graph first.
         let root = clusters.next();
         let root = root.ok_or_else(|| DumpError::new(1, "there is no CUDA graph here", FOREIGN))?;
@@ -75,6 +87,7 @@ impl Dump {
             reader.unused.insert(cluster.number, cluster);
         }
         reader.dump.plan = reader.plan(&root)?;
+        reader.dump.is_captured = true;
         match reader.unused.values().map(|cluster| cluster.line).min() {
             Some(line) => Err(DumpError::new(line, "no node runs this graph", FOREIGN)),
             None => Ok(reader.dump),
@@ -144,12 +157,18 @@ impl Reader<'_> {
             });
             plan.connect(from?, to?);
         }
-        if let Err(Cycle { nodes }) = order::topological(&plan) {
-            let closing = Edge::new(nodes[nodes.len() - 1].0, nodes[0].0);
-            let edge = plan.edges.iter().position(|&edge| edge == closing);
-            let line = edge.map_or(cluster.line, |edge| cluster.edges[edge].line);
-            return Err(DumpError::new(line, "this edge closes a cycle", FOREIGN));
-        }
+        refuse_cycle(&plan, |edge| cluster.edges[edge].line)?;
+        lift::match_frees(&mut plan);
         Ok(plan)
     }
+}
+
+/// `line` gives that of an edge, by its index.
+fn refuse_cycle(plan: &Plan, line: impl Fn(usize) -> usize) -> Result<(), DumpError> {
+    let Err(Cycle { nodes }) = order::topological(plan) else {
+        return Ok(());
+    };
+    let closes = |edge: &Edge| (edge.from, edge.to) == (nodes[nodes.len() - 1].0, nodes[0].0);
+    let line = plan.edges.iter().position(closes).map_or(1, line);
+    Err(DumpError::new(line, "this edge closes a cycle", FOREIGN))
 }

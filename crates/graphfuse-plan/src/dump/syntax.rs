@@ -1,8 +1,18 @@
 //! DOT's grammar, as far as a dump uses it, also after Graphviz has written the dump out again.
 
+use std::borrow::Cow;
+
 use super::{DumpError, FOREIGN};
 
+pub(super) enum File<'a> {
+    /// The driver's.
+    Dump(Vec<Cluster<'a>>),
+    /// What `to_dot` writes: all its statements, and the names of the subgraphs that they stood in.
+    Drawing(Cluster<'a>, Vec<&'a str>),
+}
+
 /// One `subgraph cluster_N`, which is one CUDA graph.
+#[derive(Default)]
 pub(super) struct Cluster<'a> {
     /// The `N`. Other nodes refer to this graph as `graph_N`.
     pub number: &'a str,
@@ -16,11 +26,14 @@ pub(super) struct NodeText<'a> {
     pub id: &'a str,
     pub shape: &'a str,
     pub label: &'a str,
+    /// Only a drawing of graphfuse's has these.
+    pub facts: &'a str,
     pub line: usize,
 }
 
 pub(super) struct EdgeText<'a> {
     pub ends: [&'a str; 2],
+    pub label: &'a str,
     pub line: usize,
 }
 
@@ -44,7 +57,7 @@ struct Parser<'a> {
     line: usize,
 }
 
-pub(super) fn clusters(text: &str) -> Result<Vec<Cluster<'_>>, DumpError> {
+pub(super) fn parse(text: &str) -> Result<File<'_>, DumpError> {
     let mut parser = Parser {
         rest: text,
         rest_line: 1,
@@ -62,28 +75,53 @@ pub(super) fn clusters(text: &str) -> Result<Vec<Cluster<'_>>, DumpError> {
         }
         return Err(error);
     }
+    let is_drawing = parser.token == Token::Word("graphfuse");
     if matches!(parser.token, Token::Word(_)) {
         parser.advance()?;
     }
     parser.expect(Token::Mark('{'), "`{`")?;
 
-    let mut clusters = Vec::new();
-    while !parser.eat(Token::Mark('}'))? {
-        if parser.eat(Token::Word("subgraph"))? {
-            clusters.push(parser.cluster()?);
-        } else {
-            parser.statement(None)?;
-        }
-    }
+    let file = match is_drawing {
+        true => parser.drawing()?,
+        false => parser.dump()?,
+    };
     if parser.token != Token::End {
         let help = "a file holds one dump and nothing else; put each dump in a file of its own";
         let problem = "there is more text after the graph's closing brace";
         return Err(DumpError::new(parser.line, problem, help));
     }
-    Ok(clusters)
+    Ok(file)
 }
 
 impl<'a> Parser<'a> {
+    fn dump(&mut self) -> Result<File<'a>, DumpError> {
+        let mut clusters = Vec::new();
+        while !self.eat(Token::Mark('}'))? {
+            if self.eat(Token::Word("subgraph"))? {
+                clusters.push(self.cluster()?);
+            } else {
+                self.statement(None)?;
+            }
+        }
+        Ok(File::Dump(clusters))
+    }
+
+    fn drawing(&mut self) -> Result<File<'a>, DumpError> {
+        let (mut all, mut subgraphs, mut open) = (Cluster::default(), Vec::new(), 1);
+        while open > 0 {
+            if self.eat(Token::Mark('}'))? {
+                open -= 1;
+            } else if self.eat(Token::Word("subgraph"))? {
+                subgraphs.push(self.word("a name")?);
+                self.expect(Token::Mark('{'), "`{`")?;
+                open += 1;
+            } else {
+                self.statement(Some(&mut all))?;
+            }
+        }
+        Ok(File::Drawing(all, subgraphs))
+    }
+
     fn cluster(&mut self) -> Result<Cluster<'a>, DumpError> {
         let number = match self.token {
             Token::Word(name) => name.strip_prefix("cluster_"),
@@ -97,6 +135,14 @@ impl<'a> Parser<'a> {
         };
         self.advance()?;
         self.expect(Token::Mark('{'), "`{`")?;
+        // HIP imitates the format, but for the space here. Its fields differ under the same names.
+        if (self.rest.strip_prefix("=\"graph_")).is_some_and(|rest| {
+            (rest.trim_start_matches(|c: char| c.is_ascii_digit())).starts_with("\"graph[")
+        }) {
+            let problem = "this is a dump of HIP's, from hipGraphDebugDotPrint";
+            let help = "graphfuse reads only CUDA's graphs; capture the program on an NVIDIA GPU";
+            return Err(DumpError::new(self.line, problem, help));
+        }
         while !self.eat(Token::Mark('}'))? {
             self.statement(Some(&mut cluster))?;
         }
@@ -123,27 +169,31 @@ impl<'a> Parser<'a> {
             return Err(DumpError::new(line, problem, FOREIGN));
         };
         if self.token != Token::Arrow {
-            let [shape, label] = self.attributes()?;
+            let [shape, label, facts] = self.attributes()?;
             cluster.nodes.push(NodeText {
                 id,
                 shape,
                 label,
+                facts,
                 line,
             });
             return Ok(());
         }
+        let first = cluster.edges.len();
         while self.eat(Token::Arrow)? {
             let to = self.word("a node")?;
-            let ends = [id, to];
-            cluster.edges.push(EdgeText { ends, line });
+            let (ends, label) = ([id, to], "");
+            cluster.edges.push(EdgeText { ends, label, line });
             id = to;
         }
-        self.attributes().map(drop)
+        let [_, label, _] = self.attributes()?;
+        (cluster.edges[first..].iter_mut()).for_each(|edge| edge.label = label);
+        Ok(())
     }
 
-    /// Reads any `[key=value …]` lists, and gives the shape and the label.
-    fn attributes(&mut self) -> Result<[&'a str; 2], DumpError> {
-        let [mut shape, mut label] = ["", ""];
+    /// Reads any `[key=value …]` lists, and gives the shape, the label and the facts.
+    fn attributes(&mut self) -> Result<[&'a str; 3], DumpError> {
+        let [mut shape, mut label, mut facts] = [""; 3];
         while self.eat(Token::Mark('['))? {
             while !self.eat(Token::Mark(']'))? {
                 let key = self.word("an attribute or `]`")?;
@@ -152,6 +202,7 @@ impl<'a> Parser<'a> {
                 match key {
                     "shape" => shape = value,
                     "label" => label = value,
+                    "facts" => facts = value,
                     _ => {}
                 }
                 if matches!(self.token, Token::Mark(',' | ';')) {
@@ -159,7 +210,7 @@ impl<'a> Parser<'a> {
                 }
             }
         }
-        Ok([shape, label])
+        Ok([shape, label, facts])
     }
 
     fn word(&mut self, wanted: &str) -> Result<&'a str, DumpError> {
@@ -255,6 +306,17 @@ impl<'a> Parser<'a> {
         };
         Ok(())
     }
+}
+
+/// A quoted value without the breaks that Graphviz puts in a long one.
+pub(super) fn unbroken(value: &str) -> Cow<'_, str> {
+    let mut value = Cow::Borrowed(value);
+    for line_break in ["\\\n", "\\\r\n", "\\\r"] {
+        if value.contains(line_break) {
+            value = value.replace(line_break, "").into();
+        }
+    }
+    value
 }
 
 /// The start of a piece of the file, fit for a message.

@@ -59,6 +59,11 @@ impl PlanFile {
         Self::parse(&text, path.parent().unwrap_or(Path::new("")))
     }
 
+    /// How many nodes `text` has, without keeping any. 0 if it is no plan.
+    pub fn count_nodes(text: &str) -> usize {
+        serde_json::from_str(text).map_or(0, |syntax::Outline { nodes }| nodes.len())
+    }
+
     /// Checks a plan whose `from` files are relative to `folder`.
     pub fn parse(text: &str, folder: &Path) -> Result<Self, Refusal> {
         let Object::<syntax::File>(file) = serde_json::from_str(text)
@@ -174,6 +179,11 @@ fn explain_syntax(error: &serde_json::Error, text: &str) -> String {
     let help = match at {
         _ if text.trim().is_empty() => {
             r#"the file is empty; the smallest plan is {"buffers": {}, "nodes": []}"#
+        }
+        _ if text.trim_start().starts_with("digraph") => {
+            return "this is a drawing or a dump of a graph, and not a plan file\n\
+                    help: graphfuse inspect and graphfuse bench take it; only a plan can be run or checked"
+                .into();
         }
         _ if error.is_eof() => {
             "the file ends early: it was cut off, or a quote or bracket is not closed"

@@ -20,6 +20,11 @@ pub struct File<'a> {
 }
 
 #[derive(Deserialize)]
+pub struct Outline {
+    pub nodes: Vec<de::IgnoredAny>,
+}
+
+#[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Buffer {
     pub bytes: Count,

@@ -1,14 +1,18 @@
 //! What a node does, and which bytes it touches.
+//!
+//! [Drawings](crate::dot) store these types under their fields' names, and old ones must still open.
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use super::Plan;
 use crate::{Op, Region};
 
 /// What a node does. Cloning is cheap for every kind without bodies.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Kind {
     /// One fill or copy.
     Transfer(Transfer),
@@ -23,7 +27,7 @@ pub enum Kind {
     /// A host function, with the bytes that it touches if those are declared.
     Host(Option<Arc<Accesses>>),
     /// A whole plan, run once.
-    Child(Box<Plan>),
+    Child(#[serde(skip)] Box<Plan>),
     /// Plans that run as a value on the device decides.
     Conditional(Conditional),
     /// Nothing but a meeting point for edges.
@@ -47,7 +51,8 @@ pub enum Kind {
 }
 
 /// Where memory lives.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Place {
     /// On the device with this ordinal. The CPU back end counts as device 0.
     Device(u32),
@@ -59,12 +64,14 @@ pub enum Place {
     Host,
     /// In managed memory.
     Managed,
+    /// Nowhere: it has been freed, or is yet to be mapped.
+    Unmapped,
     /// Anywhere.
     Unknown,
 }
 
 /// A fill or copy, and where its memory lives. A copy's two sides share no byte.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Transfer {
     /// The work.
     pub op: Op,
@@ -96,16 +103,32 @@ impl Transfer {
 /// Fills and copies within one device's memory, with the effect of running them in order.
 ///
 /// A back end runs each of the list's [`Waves`](crate::Waves) as one launch.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Batch {
     /// The entries. There may be none.
     pub ops: Arc<[Op]>,
     /// The device's ordinal.
     pub device: u32,
+    /// Whether it was read back from a kernel in somebody's graph. That keeps its order, since it may
+    /// touch host memory or stand behind a fence.
+    #[serde(skip)]
+    pub is_lowered: bool,
+}
+
+impl Batch {
+    /// One that is yet to be lowered.
+    pub fn new(ops: impl Into<Arc<[Op]>>, device: u32) -> Self {
+        Self {
+            ops: ops.into(),
+            device,
+            is_lowered: false,
+        }
+    }
 }
 
 /// What is known of a fill or copy that is not an [`Op`].
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Opaque {
     /// The bytes written.
     pub bytes: Option<u64>,
@@ -116,11 +139,31 @@ pub struct Opaque {
 }
 
 /// A promise that a node touches no bytes but these.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "Listed", into = "Listed")]
 pub struct Accesses {
     /// The reads, then the writes.
     regions: SmallVec<[Region; 4]>,
     reads: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Listed {
+    reads: Vec<Region>,
+    writes: Vec<Region>,
+}
+
+impl From<Listed> for Accesses {
+    fn from(listed: Listed) -> Self {
+        Self::new(listed.reads, listed.writes)
+    }
+}
+
+impl From<Accesses> for Listed {
+    fn from(accesses: Accesses) -> Self {
+        let (reads, writes) = (accesses.reads().into(), accesses.writes().into());
+        Self { reads, writes }
+    }
 }
 
 impl Accesses {
@@ -159,7 +202,8 @@ impl Accesses {
 }
 
 /// A kernel launch, without its arguments.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Kernel {
     /// The function's symbol, possibly mangled.
     pub name: Arc<str>,
@@ -176,7 +220,8 @@ pub struct Kernel {
 }
 
 /// A kernel's launch attributes. With any but the default, the optimiser leaves it in its place.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Attributes {
     /// Whether all its blocks must be resident at once.
     pub cooperative: bool,
@@ -191,16 +236,18 @@ pub struct Attributes {
 }
 
 /// A conditional node.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Conditional {
     /// How the value picks a body.
     pub condition: Condition,
     /// The bodies. None, where the reader could not see them.
+    #[serde(skip)]
     pub bodies: Vec<Plan>,
 }
 
 /// How a [`Conditional`] reads its value.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Condition {
     /// Body 0 runs if the value is not zero; otherwise body 1, if there is one.
     If,

@@ -91,6 +91,12 @@ impl EdgeData {
     pub fn is_ordinary(self) -> bool {
         self == Self::default()
     }
+
+    /// Whether the second node ends only once the first has, as behind a programmatic edge too.
+    #[inline]
+    pub fn orders_ends(self) -> bool {
+        self.from_port < 2 && (self.kind == 1 || self.is_ordinary())
+    }
 }
 
 /// `to` runs after `from`. Both lie in the same plan.

@@ -128,13 +128,7 @@ impl Draft {
             .iter()
             .for_each(|&entry| sharers[entry as usize] += 1);
         let device = steps[group[0]].device().unwrap_or(0);
-        let node = self.push(
-            Unit::Batch(Batch {
-                ops: ops.into(),
-                device,
-            }),
-            load,
-        );
+        let node = self.push(Unit::Batch(Batch::new(ops, device)), load);
         for (&at, entry) in group.iter().zip(entries) {
             let (merged, as_fill) = (sharers[entry as usize] > 1, steps[at].fill.is_some());
             self.fates[at] = Fate::Fused {

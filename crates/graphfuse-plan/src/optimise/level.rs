@@ -5,20 +5,32 @@ use std::collections::BTreeMap;
 use super::assemble::{Assembly, Rewritten, hollow, replace};
 use super::reason::Class;
 use super::rewrite::{Input, rewrite};
-use super::{Estimate, Fate, Map, Options, Origin, Passes, Reason, segments, tidy};
+use super::{Estimate, Fate, Map, Options, Origin, Passes, Reason, segments, tidy, watchers};
 use crate::cost::Load;
 use crate::graph::{Edge, Kind};
 use crate::order::{self, Cycle, Links};
 use crate::{NodeId, Op, Plan};
 
-pub(super) fn optimise(plan: &Plan, options: &Options) -> Result<(Plan, Map, Estimate), Cycle> {
+/// `is_watched` says that a node of an outer plan may [watch](watchers) this one.
+pub(super) fn optimise(
+    plan: &Plan,
+    options: &Options,
+    is_watched: bool,
+) -> Result<(Plan, Map, Estimate), Cycle> {
     let Options { passes, cost, .. } = options;
     let count = plan.nodes.len();
     let order = order::topological(plan)?;
     let given = Links::before(count, &plan.edges);
     let time = |loads: &[Load]| cost.schedule(order.iter().map(|id| id.0), loads, &given);
 
-    let (mut kept, loads) = with_optimised_bodies(plan, options)?;
+    let is_chain = (order.windows(2)).all(|pair| given.of(pair[1].0).contains(&pair[0].0))
+        && plan.edges.iter().all(|edge| edge.data.orders_ends());
+    let watched = match is_watched || is_chain || *passes == Passes::NONE {
+        true => vec![is_watched; count],
+        false => watchers::watched(plan, &order),
+    };
+
+    let (mut kept, loads) = with_optimised_bodies(plan, options, &watched)?;
     let mut estimate = Estimate {
         before_us: time(&loads),
         after_us: 0.0,
@@ -35,6 +47,14 @@ pub(super) fn optimise(plan: &Plan, options: &Options) -> Result<(Plan, Map, Est
     for edge in plan.edges.iter().filter(|edge| !edge.data.is_ordinary()) {
         classes[edge.from.index()] = Class::Fixed(Reason::EdgeData);
         classes[edge.to.index()] = Class::Fixed(Reason::EdgeData);
+    }
+    if options.may_race && !is_chain {
+        let hazards = order::hazards(plan)?.found;
+        for id in hazards.iter().flat_map(|it| [it.first, it.second]) {
+            if !classes[id.index()].is_fixed() {
+                classes[id.index()] = Class::Fixed(Reason::Race);
+            }
+        }
     }
     let reason = |class: &Class| match *class {
         Class::Fixed(reason) | Class::Whole(reason) => reason,
@@ -54,7 +74,7 @@ pub(super) fn optimise(plan: &Plan, options: &Options) -> Result<(Plan, Map, Est
     let joins = plan.ids().any(|id| given.of(id.0).len() > 1);
     let thinned = joins.then(|| order::reduce_in(&order, plan.edges.clone()));
     let needed = thinned.as_deref().unwrap_or(&plan.edges);
-    let rewritten = rewrite_segments(&mut kept, &order, &classes, needed, options);
+    let rewritten = rewrite_segments(&mut kept, &order, &classes, &watched, needed, options);
     let edges = if passes.tidy { needed } else { &plan.edges };
     let empties = passes.tidy && classes.contains(&Class::Empty);
     if rewritten.is_empty() && !empties && edges.len() == plan.edges.len() {
@@ -84,13 +104,17 @@ pub(super) fn optimise(plan: &Plan, options: &Options) -> Result<(Plan, Map, Est
 }
 
 /// The plan with its bodies optimised and nothing else, and the loads of the original's nodes.
-fn with_optimised_bodies(plan: &Plan, options: &Options) -> Result<(Assembly, Vec<Load>), Cycle> {
+fn with_optimised_bodies(
+    plan: &Plan,
+    options: &Options,
+    watched: &[bool],
+) -> Result<(Assembly, Vec<Load>), Cycle> {
     let (mut nodes, mut maps) = (Vec::with_capacity(plan.nodes.len()), BTreeMap::new());
     let [mut before, mut after] = [(); 2].map(|()| Vec::with_capacity(plan.nodes.len()));
     for (id, node) in plan.ids().zip(&plan.nodes) {
         let (mut new, mut slowest) = (hollow(node), Estimate::default());
         for (body, place) in node.kind.bodies().iter().zip(new.kind.bodies_mut()) {
-            let (plan, map, estimate) = optimise(body, options)?;
+            let (plan, map, estimate) = optimise(body, options, watched[id.index()])?;
             *place = plan;
             maps.entry(id).or_insert_with(Vec::new).push(map);
             slowest.before_us = slowest.before_us.max(estimate.before_us);
@@ -124,6 +148,7 @@ fn rewrite_segments(
     kept: &mut Assembly,
     order: &[NodeId],
     classes: &[Class],
+    watched: &[bool],
     edges: &[Edge],
     options: &Options,
 ) -> Vec<Rewritten> {
@@ -186,6 +211,16 @@ fn rewrite_segments(
         for id in &members {
             edges.push(before.of(id.0).iter().filter_map(inside));
         }
+        if watched[members[0].index()] && has_order(&members, classes, &edges) {
+            for &node in members
+                .iter()
+                .filter(|id| classes[id.index()] == Class::Transfer)
+            {
+                let reason = Reason::Watched;
+                kept.map.fates[node.index()] = Fate::Kept { node, reason };
+            }
+            continue;
+        }
         let input = Input {
             plan: &kept.plan,
             classes,
@@ -211,4 +246,15 @@ fn rewrite_segments(
         }));
     }
     rewritten
+}
+
+/// Whether one member that does something follows another. `edges` names them by their indices.
+fn has_order(members: &[NodeId], classes: &[Class], edges: &Links) -> bool {
+    let mut is_or_follows_work = Vec::with_capacity(members.len());
+    (0..).zip(members).any(|(at, id)| {
+        let works = classes[id.index()] != Class::Empty;
+        let follows = (edges.of(at).iter()).any(|&from| is_or_follows_work[from as usize]);
+        is_or_follows_work.push(works || follows);
+        works && follows
+    })
 }

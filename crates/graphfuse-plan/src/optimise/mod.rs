@@ -23,6 +23,7 @@ mod step;
 mod tidy;
 mod ties;
 mod values;
+mod watchers;
 
 use crate::check::{Objection, check};
 pub use crate::cost::CostModel;
@@ -100,6 +101,9 @@ pub struct Options {
     /// The allocations, by ascending address. Neighbours merge only within one of these: separate
     /// allocations often touch, and the driver refuses a fill or copy that spans two.
     pub allocations: Vec<Region>,
+    /// Whether the plan may hold races, whose nodes then stay as they are. Fusing them would pick a
+    /// winner, and hide the mistake from the next report.
+    pub may_race: bool,
 }
 
 impl From<Passes> for Options {
@@ -179,7 +183,7 @@ pub fn propose(plan: &Plan, options: &Options) -> Result<Optimised, Cycle> {
         cost: options.cost.fitted_to(plan),
         ..options.clone()
     };
-    let (plan, map, estimate) = level::optimise(plan, &options)?;
+    let (plan, map, estimate) = level::optimise(plan, &options, false)?;
     Ok(Optimised {
         plan,
         map,

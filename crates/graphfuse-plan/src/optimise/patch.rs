@@ -109,10 +109,7 @@ impl Optimised {
             .iter()
             .chain(&op)
             .chain(&tail[usize::from(op.is_none())..]);
-        let batch = Batch {
-            ops: ops.copied().collect(),
-            device: batch.device,
-        };
+        let batch = Batch::new(Vec::from_iter(ops.copied()), batch.device);
         Some(Change::Node {
             at,
             node: Kind::Batch(batch).into(),

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::NodeId;
-use crate::graph::{Attributes, Kind};
+use crate::graph::{Attributes, Kind, Place};
 
 /// A batch with more entries stays in place, since studying it would cost more than moving it gains.
 const MOST_ENTRIES: usize = 4096;
@@ -25,6 +25,14 @@ pub enum Reason {
     Nested,
     /// It is a fill or copy that does not stay within one device's memory.
     OffDevice,
+    /// It is a fill or copy with a side where no memory is mapped.
+    Unmapped,
+    /// It is a fill or copy in memory that only the driver should touch, or that cannot be placed.
+    OutOfReach,
+    /// A node with undeclared accesses may run beside it, and rely on the order in which it lands.
+    Watched,
+    /// It shares bytes with a node that it has no order with.
+    Race,
     /// It is a fill or copy that no batch entry expresses.
     Opaque,
     /// It is a kernel with declared accesses. Other nodes may have moved past it.
@@ -89,6 +97,19 @@ impl Reason {
                 "off_device",
                 "it does not stay within one device's memory, so it keeps its order",
             ),
+            Self::Unmapped => ("unmapped", "no memory is mapped at one of its addresses"),
+            Self::OutOfReach => (
+                "out_of_reach",
+                "its memory is a module's variable, another context's, or of more than one kind, so only the driver may touch it",
+            ),
+            Self::Watched => (
+                "watched",
+                "a node with undeclared accesses can run beside it, and may rely on the order in which fills and copies land",
+            ),
+            Self::Race => (
+                "race",
+                "it races with another node, and fusing it could change which one wins",
+            ),
             Self::Opaque => (
                 "opaque",
                 "it is not a valid 1D or 2D fill or copy with known addresses",
@@ -138,12 +159,16 @@ impl Class {
     pub fn of(kind: &Kind, enabled: bool) -> Self {
         match kind {
             Kind::Empty => Self::Empty,
-            Kind::Transfer(transfer) if transfer.device().is_none() => {
-                Self::Fixed(Reason::OffDevice)
-            }
+            Kind::Transfer(it) if it.device().is_none() => Self::Fixed(match (it.dst, it.src) {
+                (Place::Unmapped, _) | (_, Place::Unmapped) => Reason::Unmapped,
+                (Place::Unknown, _) | (_, Place::Unknown) => Reason::OutOfReach,
+                _ => Reason::OffDevice,
+            }),
             Kind::Transfer(_) if enabled => Self::Transfer,
             Kind::Transfer(_) => Self::Whole(Reason::Disabled),
-            Kind::Batch(batch) if batch.ops.len() > MOST_ENTRIES => Self::Fixed(Reason::Batch),
+            Kind::Batch(batch) if batch.is_lowered || batch.ops.len() > MOST_ENTRIES => {
+                Self::Fixed(Reason::Batch)
+            }
             Kind::Batch(_) => Self::Whole(Reason::Batch),
             Kind::OpaqueFill(it) | Kind::OpaqueCopy(it) => match (&it.accesses, it.device) {
                 (Some(_), Some(_)) => Self::Whole(Reason::Opaque),

@@ -3,7 +3,7 @@
 //! Regions whose spans chain together form a cluster. A cluster is a run of cells that reads as a
 //! binary tree, with the middle cell at the root. Most clusters are a single cell.
 
-use crate::Region;
+use crate::region::{Columns, Region};
 
 /// A half-open range on each of two axes: addresses, and columns under the cluster's usual pitch.
 /// The second tells apart the tiles of an image, whose spans interleave.
@@ -159,20 +159,10 @@ struct Member {
 }
 
 fn extents(cluster: &[Region]) -> impl Iterator<Item = Extent> {
-    let pitched = cluster.iter().filter(|region| !region.is_contiguous());
-    let mut pitches: Vec<_> = pitched.map(Region::pitch).collect();
-    pitches.sort_unstable();
-    let pitch = pitches.get(pitches.len() / 2).copied().unwrap_or(1);
+    let image = Columns::of(cluster.iter().copied());
     cluster.iter().map(move |region| {
-        let left = (region.start() - cluster[0].start()) % pitch;
-        let upright =
-            region.row() <= pitch - left && (region.rows() == 1 || region.pitch() % pitch == 0);
-        let columns = if upright {
-            (left, left + region.row())
-        } else {
-            (0, pitch)
-        };
-        Extent([(region.start(), region.end()), columns])
+        let columns = image.range(region);
+        Extent([(region.start(), region.end()), (columns.start, columns.end)])
     })
 }
 

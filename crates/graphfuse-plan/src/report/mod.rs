@@ -1,5 +1,6 @@
 //! What a graph holds, what optimising it would gain and what looks wrong in it.
 
+mod decision;
 mod json;
 mod memory;
 mod note;
@@ -17,8 +18,9 @@ use std::time::Duration;
 use serde::Serialize;
 
 use crate::input::Input;
-use crate::optimise::{Estimate, Optimised, Options, Reason, optimise};
+use crate::optimise::{Estimate, Optimised, Options, Reason};
 use crate::order::Cycle;
+pub use decision::{Decision, Obstacle};
 use memory::Memory;
 use note::Note;
 use side::Side;
@@ -56,8 +58,7 @@ enum Verdict {
 
 /// Reports on what the optimiser, with its default options, would make of a graph.
 pub fn inspect(input: Input) -> Result<Report, Cycle> {
-    let optimised = optimise(&input.plan, &Options::default())?;
-    Ok(explain(input, &optimised))
+    Ok(Decision::new(&input, Options::default(), None)?.report(input))
 }
 
 /// Reports on a graph and what the optimiser has made of it.
@@ -71,6 +72,8 @@ pub fn explain(input: Input, optimised: &Optimised) -> Report {
     let races = warnings::races(&plan, &memory);
     let dead_writes = warnings::dead_writes(&plan, &races);
     warnings.extend(races);
+    warnings.extend(warnings::unmapped(&plan));
+    warnings.extend(warnings::unfreed(&plan).filter(|_| input.is_captured));
     warnings.extend(warnings::broken(&plan, input.broken));
     warnings.extend(dead_writes);
     warnings.extend(warnings::host_sources(
@@ -108,11 +111,9 @@ pub fn explain(input: Input, optimised: &Optimised) -> Report {
     }
 }
 
-/// `report`, on a graph that something outside its plan keeps from being rewritten.
-pub fn left_alone(mut report: Report, code: &'static str, problem: &str, help: &str) -> Report {
-    report.verdict = Verdict::NotOptimised;
-    report.blockers = vec![Note::new(code, Vec::new(), problem.to_owned()).help(help)];
-    report
+/// The page that [`Report::to_html`] gives, from what [`Report::to_html_fragment`] gave.
+pub fn page_of(fragment: &str, title: &str) -> String {
+    written(|out| page::from_fragment(out, fragment, title))
 }
 
 impl Report {

@@ -128,6 +128,8 @@ fn help(reason: Reason) -> Option<&'static str> {
     Some(match reason {
         Reason::Alone { .. } => "issue fills and copies next to one another, and they fuse",
         Reason::Conflict { .. } => "give it a buffer of its own, and it can move",
+        Reason::Watched => "join the branches before these nodes, or fork after them",
+        Reason::Race => "order the two, as the warning says",
         Reason::Barrier => {
             "fills and copies move past a kernel whose reads and writes are declared"
         }
@@ -141,7 +143,7 @@ pub(super) fn missing_addresses(count: usize) -> Note {
         words::grouped(count)
     );
     Note::new("no_addresses", Vec::new(), message).help(
-        "write it again with CU_GRAPH_DEBUG_DOT_FLAGS_VERBOSE, which the runtime calls cudaGraphDebugDotFlagsVerbose",
+        "write it again with CU_GRAPH_DEBUG_DOT_FLAGS_VERBOSE, which the runtime calls cudaGraphDebugDotFlagsVerbose, or with this release's to_dot",
     )
 }
 

@@ -106,18 +106,65 @@ pub(super) fn broken(root: &Plan, broken: Vec<(NodePath, Violation)>) -> Vec<Not
     notes
 }
 
+/// The enabled nodes, at any depth, whose kinds are `wanted`.
+fn find(root: &Plan, wanted: impl Fn(&Kind) -> bool) -> Vec<NodePath> {
+    let mut nodes = Vec::new();
+    each_plan(root, &mut |plan, path| {
+        let found = plan
+            .ids()
+            .filter(|&id| plan[id].enabled && wanted(&plan[id].kind));
+        nodes.extend(found.map(path));
+    });
+    nodes
+}
+
+/// Fills and copies whose memory is gone.
+pub(super) fn unmapped(root: &Plan) -> Option<Note> {
+    let nodes = find(
+        root,
+        |kind| matches!(kind, Kind::Transfer(it) if [it.dst, it.src].contains(&Place::Unmapped)),
+    );
+    let finding =
+        "no memory is mapped at the source or the destination now, so a launch would fault";
+    let help =
+        "keep the memory allocated for as long as the graph, or map it again before a launch";
+    (!nodes.is_empty()).then(|| Note::about(root, "unmapped", nodes, finding).help(help))
+}
+
+/// Allocations that outlast a launch, unless frees without addresses may account for them all.
+pub(super) fn unfreed(root: &Plan) -> Option<Note> {
+    let (mut freed, mut unknown) = (HashSet::new(), 0);
+    for path in find(root, |kind| matches!(kind, Kind::Free(_))) {
+        match root.get(&path)?.kind {
+            Kind::Free(Some(region)) => _ = freed.insert(region),
+            _ => unknown += 1,
+        }
+    }
+    let nodes = find(
+        root,
+        |kind| matches!(kind, Kind::Alloc(region) if region.is_none_or(|it| !freed.contains(&it))),
+    );
+    let finding = match unknown {
+        0 => {
+            "no node frees what is allocated here, so a second launch fails unless something else has"
+        }
+        _ => {
+            "the graph does not free all that is allocated here, so a second launch fails unless something else has"
+        }
+    };
+    let help = "free it before the capture ends or between launches, or instantiate with CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH";
+    (nodes.len() > unknown).then(|| Note::about(root, "unfreed", nodes, finding).help(help))
+}
+
 /// Copies out of host memory that may be gone, or hold something else, by the next launch.
 pub(super) fn host_sources(root: &Plan, memory: &Memory, mut nodes: Vec<NodePath>) -> Option<Note> {
-    each_plan(root, &mut |plan, path| {
-        let borrows = |&id: &_| match &plan[id].kind {
-            Kind::Transfer(transfer) if plan[id].enabled => {
-                matches!(transfer.src, Place::Pinned | Place::Pageable | Place::Host)
-                    && (transfer.op.src()).is_some_and(|src| memory.holder(src.start()).is_none())
-            }
-            _ => false,
-        };
-        nodes.extend(plan.ids().filter(borrows).map(path));
-    });
+    nodes.extend(find(root, |kind| match kind {
+        Kind::Transfer(transfer) => {
+            matches!(transfer.src, Place::Pinned | Place::Pageable | Place::Host)
+                && (transfer.op.src()).is_some_and(|src| memory.holder(src.start()).is_none())
+        }
+        _ => false,
+    }));
     nodes.sort_unstable();
     let finding =
         "the source is host memory that the graph does not own, and every launch reads it again";

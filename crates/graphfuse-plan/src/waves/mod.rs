@@ -3,6 +3,7 @@
 mod marks;
 mod tree;
 
+use crate::room::{self, NoRoom};
 use crate::{Op, Region};
 use tree::Tree;
 
@@ -39,15 +40,37 @@ impl Waves {
     /// An entry lands later than it must only among thousands of interleaved tiles of unequal pitch.
     ///
     /// # Panics
-    /// With more than [`MAX_ENTRIES`](Self::MAX_ENTRIES).
+    /// With more than [`MAX_ENTRIES`](Self::MAX_ENTRIES), or if memory runs out.
     pub fn new(ops: &[Op]) -> Self {
+        Self::try_new(ops).expect("there is memory for the waves")
+    }
+
+    /// As [`new`](Self::new), but the entries from each of `fences` on, which ascend, also come in
+    /// later waves than all before them.
+    pub fn fenced(ops: &[Op], fences: &[usize]) -> Result<Self, NoRoom> {
+        let mut waves = Self::try_new(&ops[..fences.first().copied().unwrap_or(ops.len())])?;
+        for (at, &start) in fences.iter().enumerate() {
+            let part =
+                Self::try_new(&ops[start..fences.get(at + 1).copied().unwrap_or(ops.len())])?;
+            for (all, more) in [(&mut waves.order, part.order), (&mut waves.ends, part.ends)] {
+                room::reserve(all, more.len())?;
+                all.extend(more.into_iter().map(|index| start as u32 + index));
+            }
+        }
+        Ok(waves)
+    }
+
+    /// As [`new`](Self::new), with an error if memory runs out.
+    pub fn try_new(ops: &[Op]) -> Result<Self, NoRoom> {
         assert!(ops.len() <= Self::MAX_ENTRIES);
         let count = ops.len() as u32;
-        let Some(mut tree) = contested(ops) else {
-            return Self {
+        let tree = contested(ops)?;
+        room::ensure::<u32>(ops.len())?;
+        let Some(mut tree) = tree else {
+            return Ok(Self {
                 order: (0..count).collect(),
                 ends: Vec::from_iter((count > 0).then_some(count)),
-            };
+            });
         };
         let levels: Vec<u32> = (0..count).map(|entry| tree.place(entry)).collect();
         drop(tree);
@@ -66,7 +89,7 @@ impl Waves {
             order[ends[level as usize] as usize] = entry;
             ends[level as usize] += 1;
         }
-        Self { order, ends }
+        Ok(Self { order, ends })
     }
 
     /// The number of waves.
@@ -89,7 +112,7 @@ impl Waves {
 }
 
 /// Indexes the sides whose spans meet another's, where one is written. Most batches have none.
-fn contested(ops: &[Op]) -> Option<Tree<'_>> {
+fn contested(ops: &[Op]) -> Result<Option<Tree<'_>>, NoRoom> {
     let (mut low, mut high, mut ascending) = (u64::MAX, 0, true);
     let (mut low_read, mut high_read, mut starts) = (u64::MAX, 0, 0);
     for op in ops {
@@ -101,11 +124,13 @@ fn contested(ops: &[Op]) -> Option<Tree<'_>> {
         }
     }
     if ascending && (high <= low_read || high_read <= low) {
-        return None;
+        return Ok(None);
     }
+    room::ensure::<u64>(ops.len())?;
     if marks::are_apart(ops, low..high, starts) {
-        return None;
+        return Ok(None);
     }
+    room::ensure::<Span>(if high_read > 0 { 2 } else { 1 } * ops.len())?;
     let mut sides = Vec::with_capacity(ops.len());
     for (index, op) in (0..).zip(ops) {
         sides.push(Span::new(op.dst(), Side(2 * index)));
@@ -113,6 +138,7 @@ fn contested(ops: &[Op]) -> Option<Tree<'_>> {
             sides.push(Span::new(src, Side(2 * index + 1)));
         }
     }
+    room::ensure::<Span>(sides.len())?;
     sort(&mut sides);
 
     let mut tree = Tree::new(ops);
@@ -127,7 +153,7 @@ fn contested(ops: &[Op]) -> Option<Tree<'_>> {
         let cluster;
         (cluster, rest) = rest.split_at(len);
         if len > 1 && cluster.iter().any(|span| span.side.writes()) {
-            tree.add_cluster(cluster.iter().map(|span| span.side));
+            tree.add_cluster(cluster.iter().map(|span| span.side))?;
         }
     }
     drop(sides);

@@ -6,6 +6,8 @@
 
 use super::Side;
 use crate::Op;
+use crate::region::Columns;
+use crate::room::{self, NoRoom};
 
 const LEAF: usize = 8;
 /// The nodes that one search may open before it assumes the worst of the rest.
@@ -100,27 +102,22 @@ impl<'a> Tree<'a> {
     }
 
     /// Adds sides, in address order, whose spans meet no side of another cluster.
-    pub fn add_cluster(&mut self, sides: impl Iterator<Item = Side> + Clone) {
+    pub fn add_cluster(
+        &mut self,
+        sides: impl ExactSizeIterator<Item = Side> + Clone,
+    ) -> Result<(), NoRoom> {
+        room::reserve(&mut self.items, sides.len())?;
+        room::ensure::<[u64; 2]>(sides.len())?;
         let regions = sides.clone().map(|side| side.region(self.ops));
-        let origin = regions.clone().next().map_or(0, |first| first.start());
-        let mut pitches: Vec<u64> = regions
-            .clone()
-            .filter(|r| !r.is_contiguous())
-            .map(|r| r.pitch())
-            .collect();
-        let middle = pitches.len() / 2;
-        let pitch = (!pitches.is_empty()).then(|| *pitches.select_nth_unstable(middle).1);
-
+        let image = Columns::of(regions.clone());
         self.items.extend(sides.zip(regions).map(|(side, region)| {
-            let columns = pitch.and_then(|pitch| {
-                let left = (region.start() - origin) % pitch;
-                let right = left + region.row();
-                let regular = right <= pitch && (region.rows() == 1 || region.pitch() % pitch == 0);
-                regular.then_some([u32::try_from(left).ok()?, u32::try_from(right).ok()?])
-            });
+            let columns = image.range(&region);
             let bounds = Bounds {
                 span: [region.start(), region.end()],
-                columns: columns.unwrap_or([0, u32::MAX]),
+                columns: match u32::try_from(columns.end) {
+                    Ok(end) => [columns.start as u32, end],
+                    Err(_) => [0, u32::MAX],
+                },
             };
             Item {
                 bounds,
@@ -128,20 +125,23 @@ impl<'a> Tree<'a> {
                 after: 0,
             }
         }));
+        Ok(())
     }
 
     /// Builds the tree, unless nothing was added.
-    pub fn finish(mut self) -> Option<Self> {
+    pub fn finish(mut self) -> Result<Option<Self>, NoRoom> {
         if self.items.is_empty() {
-            return None;
+            return Ok(None);
         }
-        self.nodes = vec![Node::default(); 2 * self.items.len().div_ceil(LEAF).next_power_of_two()];
+        let nodes = 2 * self.items.len().div_ceil(LEAF).next_power_of_two();
+        room::ensure::<u8>(nodes * size_of::<Node>() + self.ops.len() * size_of::<[u32; 2]>())?;
+        self.nodes = vec![Node::default(); nodes];
         self.build(self.root());
         self.positions = vec![ABSENT; 2 * self.ops.len()];
         for (position, item) in (0..).zip(&self.items) {
             self.positions[item.side.0 as usize] = position;
         }
-        Some(self)
+        Ok(Some(self))
     }
 
     fn root(&self) -> Cursor {

@@ -52,10 +52,7 @@ fn a_written_plan_file_leaves_the_same_bytes() {
             Op::fill(dst, value, size).or(Op::copy(dst, src)).unwrap()
         };
         let ops: [Op; 6] = std::array::from_fn(|_| random());
-        let batch = Batch {
-            ops: ops[1..4].into(),
-            device: 0,
-        };
+        let batch = Batch::new(&ops[1..4], 0);
         // The nodes run in the reverse of their ids, and one is disabled.
         let mut plan = unordered([
             transfer(ops[5]),

@@ -1,5 +1,6 @@
 //! The tests of the plan crate, as one binary.
 
+mod drawing;
 mod dump;
 mod export;
 mod file;

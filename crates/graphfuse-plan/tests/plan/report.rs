@@ -228,7 +228,12 @@ fn host_sources_are_warned_of_unless_the_graph_owns_them() {
 
 #[test]
 fn a_dump_without_addresses_is_counted_and_says_how_to_get_them() {
-    let plain = report(dump::read("kinds.plain"));
+    // As if it had no allocation nodes, which settle the verdict first.
+    let is_captured = false;
+    let plain = report(Dump {
+        is_captured,
+        ..dump::read("kinds.plain")
+    });
     let (json, verbose) = (parsed(&plain), data(dump::read("kinds.verbose")));
     for key in [
         "nodes",
@@ -290,6 +295,7 @@ fn names_stay_text() {
     let mut input = Input::from(PlanFile::parse(&file, Path::new("")).unwrap());
     input.plan.add(named(name));
     input.plan.add(Kind::Other(name.into()));
+    input.plan.edges.extend(edges([(1, 2), (2, 3)]));
     let report = report(input);
     let escaped = r"&lt;b id=&quot;x&quot;&gt;&amp;\u{1b}[2J";
     for html in [report.to_html(name), report.to_html_fragment()] {
@@ -361,4 +367,76 @@ fn a_page_stays_small_and_says_what_it_left_out() {
     assert!(html.len() < 1 << 20 && html.contains("17,500 nodes that the page has no room for"));
     // The innermost of 65 nodes is empty, and is gone afterwards.
     assert_eq!(rows(Dump::parse(&dump::nested(64)).unwrap()), [65, 64]);
+}
+
+#[test]
+fn a_dump_with_allocation_nodes_promises_no_gain() {
+    for name in ["kinds.verbose", "kinds.runtime", "kinds.plain"] {
+        let json = data(dump::read(name));
+        assert_eq!(json["verdict"], "not_optimised");
+        assert_eq!(json["blockers"][0]["code"], "allocation_nodes");
+        assert_eq!(json["nodes"], json["nodes_after"]);
+        assert_eq!(found(&json, "warnings", "unfreed"), json!([]));
+    }
+}
+
+#[test]
+fn an_allocation_that_nothing_frees_is_warned_of() {
+    for name in ["kinds.verbose", "kinds.runtime", "kinds.plain"] {
+        let mut dump = dump::read(name);
+        dump.plan.nodes[26].kind = Kind::Empty;
+        let is_alloc = |node: &graphfuse_plan::graph::Node| node.kind.name() == "alloc";
+        let alloc = dump.plan.nodes.iter().position(is_alloc).unwrap();
+        assert_eq!(
+            found(&data(dump), "warnings", "unfreed"),
+            json!([[alloc.to_string()]])
+        );
+    }
+    let [a, b] = [0, 4096].map(|start| Some(bytes(start, 64)));
+    let mut input = Input::from(chain([Kind::Alloc(a), Kind::Alloc(b), Kind::Free(a)]));
+    // A graph that graphfuse builds frees the rest itself.
+    assert_eq!(
+        found(&data(input.clone()), "warnings", "unfreed"),
+        json!([])
+    );
+    input.is_captured = true;
+    assert_eq!(found(&data(input), "warnings", "unfreed"), json!([["1"]]));
+}
+
+#[test]
+fn nodes_that_race_are_not_fused_out_of_sight() {
+    let json = data(unordered([slot(0), slot(1), slot(2), slot(3), slot(0)]));
+    assert_eq!(found(&json, "blockers", "race"), json!([["0", "4"]]));
+    assert_eq!(found(&json, "rewrites", "fused"), json!([["1", "2", "3"]]));
+}
+
+#[test]
+fn unmapped_memory_is_named_as_the_cause() {
+    let op = Op::copy(bytes(0, 64), bytes(4096, 64)).unwrap();
+    let from = |src| {
+        Kind::Transfer(Transfer {
+            op,
+            dst: Place::Device(0),
+            src,
+        })
+    };
+    let json = data(chain(
+        [Place::Unmapped, Place::Pageable, Place::Unknown].map(from),
+    ));
+    for (section, code, node) in [
+        ("warnings", "unmapped", "0"),
+        ("warnings", "host_source", "1"),
+        ("blockers", "unmapped", "0"),
+        ("blockers", "off_device", "1"),
+        ("blockers", "out_of_reach", "2"),
+    ] {
+        assert_eq!(found(&json, section, code), json!([[node]]));
+    }
+}
+
+#[test]
+fn a_page_can_be_made_from_its_fragment() {
+    let report = report(dump::read("sort_topk"));
+    let page = graphfuse_plan::report::page_of(&report.to_html_fragment(), "<a>");
+    assert_eq!(page, report.to_html("<a>"));
 }

@@ -113,3 +113,31 @@ fn a_search_that_gives_up_still_orders_every_conflict() {
         }
     }
 }
+
+#[test]
+fn columns_that_step_over_rows_take_one_wave() {
+    let (columns, rows) = (10_000, 60);
+    for steps in [&[1, 2][..], &[2, 3], &[1, 2, 3, 4, 5, 6, 7], &[6, 10, 15]] {
+        let column = |at: u64| {
+            let step = steps[at as usize % steps.len()];
+            Op::fill(
+                Region::new(8 * at, 8, rows / step, 8 * columns * step)?,
+                0,
+                8,
+            )
+        };
+        let ops = Vec::from_iter((0..columns).filter_map(column));
+        assert_eq!(
+            (ops.len(), Waves::new(&ops).len()),
+            (10_000, 1),
+            "{steps:?}"
+        );
+    }
+}
+
+#[test]
+fn a_fence_ends_a_wave() {
+    let ops = [0, 1, 2, 2, 3].map(|at| Op::fill(Region::linear(at, 1).unwrap(), 0, 1).unwrap());
+    let waves = Waves::fenced(&ops, &[0, 2, 2, 5]).unwrap();
+    assert_eq!(Vec::from_iter(waves.iter()), [&[0, 1][..], &[2, 4], &[3]]);
+}

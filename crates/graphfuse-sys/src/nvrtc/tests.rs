@@ -4,7 +4,9 @@ const KERNEL: &str = r#"extern "C" __global__ void store(int *out) { *out = VALU
 
 #[test]
 fn a_missing_library_says_how_to_get_it() {
-    let error = Api::open(&["no-such-nvrtc".into()]).err().unwrap();
+    let error = choose([Api::open("no-such-nvrtc".as_ref())].iter(), None)
+        .err()
+        .unwrap();
     assert!(matches!(error, Error::Absent(_)), "{error}");
     assert!(error.to_string().contains("GRAPHFUSE_NVRTC"), "{error}");
 }
@@ -12,7 +14,7 @@ fn a_missing_library_says_how_to_get_it() {
 #[test]
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 fn another_library_is_refused() {
-    let error = Api::open(&["libm.so.6".into()]).err().unwrap().to_string();
+    let error = Api::open("libm.so.6".as_ref()).err().unwrap();
     assert!(error.contains("libm.so.6 is some other library"), "{error}");
 }
 
@@ -38,20 +40,56 @@ fn options_reach_the_ptx() {
 
 #[test]
 #[ignore = "needs NVRTC: run scripts/check-cuda-h"]
-fn a_cubin_needs_a_real_architecture() {
-    let cubin = |arch| compile_cubin(KERNEL, "store.cu", &["-DVALUE=1", arch]);
-    assert!(cubin("-arch=sm_90").unwrap().starts_with(b"\x7fELF"));
-    let error = cubin("-arch=compute_90").unwrap_err();
-    assert!(
-        matches!(
-            error,
-            Error::NoOutput {
-                wanted: "cubin",
-                ..
-            }
-        ),
-        "{error}"
-    );
+fn a_cubin_is_made_only_for_a_gpu_and_a_driver_that_can_run_it() {
+    let cubin = |major, architecture| {
+        let driver = Version::new(major, 0);
+        compile_cubin(
+            KERNEL,
+            "store.cu",
+            &["-DVALUE=1"],
+            Target {
+                driver,
+                architecture,
+            },
+        )
+    };
+    let major = version().unwrap().major;
+    assert!(cubin(major, 90).unwrap().starts_with(b"\x7fELF"));
+    for (made, cause) in [
+        (cubin(major - 1, 90), "too new"),
+        (cubin(major, 30), "sm_30"),
+    ] {
+        let error = made.unwrap_err();
+        assert!(
+            matches!(&error, Error::Unsuited(why) if why.contains(cause)),
+            "{error}"
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC: run scripts/check-cuda-h"]
+fn an_older_nvrtc_is_taken_where_the_newer_does_not_suit() {
+    let file = std::env::var_os("GRAPHFUSE_NVRTC").unwrap();
+    let opened = [(13, vec![75, 90]), (12, vec![60, 75, 90])].map(|(major, architectures)| {
+        let version = Version::new(major, 4);
+        Api::open(&file).map(|api| Api {
+            version,
+            architectures,
+            ..api
+        })
+    });
+    for (driver, architecture, expected) in [(13, 90, 13), (12, 90, 12), (13, 60, 12)] {
+        let driver = Version::new(driver, 3);
+        let api = choose(
+            opened.iter(),
+            Some(Target {
+                driver,
+                architecture,
+            }),
+        );
+        assert_eq!(api.unwrap().version.major, expected);
+    }
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! The layers of a cache: buffers whose rows are blocks.
 
-use graphfuse_plan::{Op, Region};
+use graphfuse_plan::{Op, Region, Waves};
 
 use crate::memory::Window;
 use crate::{Device, Error, Result, check};
@@ -19,6 +19,12 @@ impl Layers {
             return Err(Error::invalid(
                 format_args!("a layer has {blocks} blocks, but the limit is {}", i32::MAX),
                 "each row is a block: give the layers longer rows",
+            ));
+        }
+        if windows.len() > Waves::MAX_ENTRIES {
+            return Err(Error::invalid(
+                format_args!("a block copy has at most {} layers", Waves::MAX_ENTRIES),
+                "split them over several",
             ));
         }
         let mut regions = Vec::new();
@@ -70,13 +76,14 @@ fn check_layer(device: &Device, window: &Window, blocks: usize) -> Result<()> {
     Ok(())
 }
 
-/// The regions ascend by start.
+/// Only a layer that lands past the first wave can overlap an earlier one.
 fn check_apart(regions: &[(Region, usize)]) -> Result<()> {
-    for (at, (region, index)) in regions.iter().enumerate() {
-        let mut within = regions[at + 1..]
-            .iter()
-            .take_while(|(later, _)| later.start() < region.end());
-        if let Some((_, other)) = within.find(|(later, _)| later.overlaps(region)) {
+    let writes = Vec::from_iter(regions.iter().filter_map(|it| Op::fill(it.0, 0, 1)));
+    for &later in Waves::try_new(&writes)?.iter().skip(1).flatten() {
+        let (region, other) = &regions[later as usize];
+        if let Some((_, index)) =
+            (regions[..later as usize].iter()).find(|it| it.0.overlaps(region))
+        {
             return Err(Error::invalid(
                 format_args!("layers {index} and {other} overlap"),
                 "give each byte to one layer",

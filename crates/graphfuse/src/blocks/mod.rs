@@ -24,7 +24,8 @@ use pairs::{Log, Placed};
 /// Copies blocks within every layer of a cache, such as a paged KV cache, in one launch.
 ///
 /// A pair is `[source, destination]`, and the pairs take effect in order. One whose two indices are
-/// equal does nothing, whatever they are, so it pads a list. A call takes up to 2²⁰ pairs.
+/// equal does nothing, whatever they are, so it pads a list. A call takes up to 2²⁰ pairs, and
+/// three launches if they are more than 1,024.
 ///
 /// ```
 /// let device = graphfuse::Device::best()?;
@@ -45,7 +46,7 @@ pub struct BlockCopy {
     layers: Layers,
     held: Arc<Held>,
     /// `None` on the CPU.
-    launcher: Option<Arc<Launcher>>,
+    launcher: Option<Launcher>,
     cpu_log: Box<Log>,
     /// The memory of the last pairs in device memory, and that together with the layers'.
     indirect: Option<(usize, Arc<Held>)>,
@@ -73,7 +74,7 @@ impl Device {
         }
         let launcher = self
             .context()
-            .map(|context| Launcher::new(context, &layers.regions, layers.blocks).map(Arc::new));
+            .map(|context| Launcher::new(context, &layers.regions, layers.blocks));
         Ok(BlockCopy {
             device: self.clone(),
             layers,
@@ -112,16 +113,14 @@ impl BlockCopy {
             return branch.add("BlockCopy::run_on", Ok(work));
         }
         let _locked = self.held.lock()?;
-        let (Some(lane), Some(launcher), false) = (lane, &self.launcher, pairs.is_empty()) else {
+        let (Some(lane), Some(launcher), false) = (lane, &mut self.launcher, pairs.is_empty())
+        else {
             // SAFETY: this is the CPU or there are no pairs, and the layers are locked.
-            unsafe { run_on_cpu(&self.layers, &pairs) };
-            return Ok(());
+            return unsafe { run_on_cpu(&self.layers, &pairs) };
         };
-        let (command, upload) = launcher.with_host_pairs(&pairs)?;
-        let uses = Arc::new((self.held.clone(), launcher.clone(), upload));
         stream.touching("BlockCopy::run_on", &self.held, || {
-            // SAFETY: `uses` holds the layers, the table and the pairs.
-            lane.submit(&uses, |queue| unsafe { command.enqueue(queue) })
+            // SAFETY: `held` holds the layers.
+            unsafe { launcher.launch_from_host(lane, &self.held, &pairs) }
         })
     }
 
@@ -151,14 +150,10 @@ impl BlockCopy {
             wide: size_of::<I>() == 8,
         };
         let _locked = held.lock()?;
-        if let (Some(lane), Some(launcher)) = (lane, &self.launcher) {
-            let (command, uses) = (
-                launcher.command(placed, &[]),
-                Arc::new((held.clone(), launcher.clone())),
-            );
+        if let (Some(lane), Some(launcher)) = (lane, &mut self.launcher) {
             return stream.touching("BlockCopy::run_indirect_on", &held, || {
-                // SAFETY: `uses` holds the layers, the table and the pairs.
-                lane.submit(&uses, |queue| unsafe { command.enqueue(queue) })
+                // SAFETY: `held` holds the layers and the pairs.
+                unsafe { launcher.launch(lane, held.clone(), placed, &[]) }
             });
         }
         if let Some(branch) = stream.branch() {
@@ -179,8 +174,7 @@ impl BlockCopy {
             }
         }
         // SAFETY: this is the CPU, and the layers are locked.
-        unsafe { run_on_cpu(&self.layers, &checked) };
-        Ok(())
+        unsafe { run_on_cpu(&self.layers, &checked) }
     }
 
     /// Waits for graphfuse's work on the device, and tells which pairs were skipped since the last
@@ -218,13 +212,15 @@ impl BlockCopy {
 
 /// # Safety
 /// The layers must be live host memory that nothing else uses meanwhile, and the pairs be checked.
-unsafe fn run_on_cpu(layers: &Layers, pairs: &[[i32; 2]]) {
+unsafe fn run_on_cpu(layers: &Layers, pairs: &[[i32; 2]]) -> Result<()> {
     const OPS_AT_ONCE: usize = 1 << 16;
+    let mut progress = cpu::Progress::default();
     for pairs in pairs.chunks(OPS_AT_ONCE.div_ceil(layers.regions.len())) {
         let ops: Vec<_> = pairs.iter().flat_map(|&pair| layers.ops(pair)).collect();
         // SAFETY: passed on to the caller. A checked pair names two blocks, which are apart.
-        unsafe { cpu::run(&ops, &Waves::new(&ops)) };
+        unsafe { cpu::run(&ops, &Waves::try_new(&ops)?, &mut progress) }?;
     }
+    Ok(())
 }
 
 impl fmt::Debug for BlockCopy {

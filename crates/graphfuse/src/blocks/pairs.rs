@@ -5,8 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use crate::{Error, Result, Skipped};
 
 const LOGGED: usize = 64;
-/// On a GPU, every thread block reads all pairs.
-const MAX_PAIRS: usize = 1 << 20;
+pub(super) const MAX_PAIRS: usize = 1 << 20;
 
 /// An index of a [`BlockCopy`](crate::BlockCopy)'s pairs in device memory: `i32` or `i64`.
 pub trait BlockIndex: Pod + Into<i64> + sealed::Sealed {}

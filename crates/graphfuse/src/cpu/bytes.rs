@@ -1,39 +1,86 @@
 //! Filling and copying host memory, with threads where there is enough of it.
 #![allow(unsafe_code)]
 
-use std::ops::Range;
 use std::ptr::{self, with_exposed_provenance_mut};
-use std::sync::OnceLock;
+use std::sync::{OnceLock, atomic};
 
-use graphfuse_plan::{Op, Waves};
+use graphfuse_plan::{Op, Region, Source, Waves};
 use rayon::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
+
+use crate::Result;
+use crate::interrupt::Interrupt;
 
 /// Below this many bytes, waking threads costs more than they save.
 const PARALLEL_FROM: u64 = 4 << 20;
 const SMALLEST_SHARE: u64 = 512 << 10;
 
-/// Runs `ops` with the effect of running them in order.
+/// About this many bytes are written between two chances to interrupt. A row counts as a cache line more.
+const STRETCH: u64 = 256 << 20;
+
+/// Runs `ops` with the effect of running them in order. If it is interrupted, some have not run.
 ///
 /// # Safety
 /// Every byte that they touch must be live, initialised host memory that nothing else uses
 /// meanwhile. No copy may overlap itself, and `waves` must be those of `ops`.
-pub(crate) unsafe fn run(ops: &[Op], waves: &Waves) {
-    for wave in waves.iter() {
-        let op = |&index: &u32| ops[index as usize].flattened();
-        let bytes = wave
-            .iter()
-            .map(|&index| ops[index as usize].dst().bytes())
-            .sum();
-        // SAFETY: passed on to the caller. A wave's ops are independent.
-        unsafe {
-            match threads_for(bytes) {
-                Some((pool, share)) => {
-                    pool.install(|| wave.par_iter().map(op).for_each(|op| spread(&op, share)))
+pub(crate) unsafe fn run(ops: &[Op], waves: &Waves, progress: &mut Progress) -> Result<()> {
+    let op = |&index: &u32| ops[index as usize].flattened();
+    for mut rest in waves.iter() {
+        while let [first, later @ ..] = rest {
+            if weight(&op(first)) > STRETCH {
+                let (count, tile) = tiles(op(first), STRETCH / (1 + 64 / op(first).dst().row()));
+                for tile in (0..count).map(tile) {
+                    progress.before(weight(&tile))?;
+                    // SAFETY: passed on to the caller.
+                    unsafe { run_one(&tile) };
                 }
-                None => wave.iter().map(op).for_each(|op| run_here(&op)),
+                rest = later;
+                continue;
+            }
+            let (mut len, mut total, mut bytes) = (0, 0, 0);
+            while let Some(next) = rest
+                .get(len)
+                .map(op)
+                .filter(|it| total + weight(it) <= STRETCH)
+            {
+                (len, total, bytes) = (len + 1, total + weight(&next), bytes + next.dst().bytes());
+            }
+            let stretch;
+            (stretch, rest) = rest.split_at(len);
+            progress.before(total)?;
+            // SAFETY: passed on to the caller. A wave's ops are independent.
+            unsafe {
+                match threads_for(bytes) {
+                    Some((pool, share)) => pool
+                        .install(|| stretch.par_iter().map(op).for_each(|op| spread(&op, share))),
+                    None => stretch.iter().map(op).for_each(|op| run_here(&op)),
+                }
             }
         }
+        // For a thread or a process that watches the bytes behind a fence.
+        atomic::fence(atomic::Ordering::Release);
+    }
+    Ok(())
+}
+
+#[inline]
+fn weight(op: &Op) -> u64 {
+    op.dst().bytes() + 64 * op.dst().rows()
+}
+
+/// How far one call's work has come since it could last be interrupted.
+#[derive(Default)]
+pub(crate) struct Progress(u64, Interrupt);
+
+impl Progress {
+    #[inline]
+    fn before(&mut self, weight: u64) -> Result<()> {
+        self.0 += weight;
+        if self.0 < STRETCH / 16 {
+            return Ok(());
+        }
+        self.0 = 0;
+        self.1.check()
     }
 }
 
@@ -48,16 +95,6 @@ pub(crate) unsafe fn run_one(op: &Op) {
             None => run_here(&op),
         }
     }
-}
-
-/// Runs one op on the calling thread.
-///
-/// # Safety
-/// As for [`run`].
-#[inline]
-pub(crate) unsafe fn run_here(op: &Op) {
-    // SAFETY: passed on to the caller.
-    unsafe { part(op, 0..op.dst().rows(), 0..op.dst().row()) }
 }
 
 /// The threads for this much work, and the most bytes that one should take at a time.
@@ -86,31 +123,54 @@ fn threads_for(bytes: u64) -> Option<(&'static ThreadPool, u64)> {
 /// # Safety
 /// As for [`run`].
 unsafe fn spread(op: &Op, share: u64) {
-    let (row, rows) = (op.dst().row(), op.dst().rows());
-    if row * rows <= share {
+    if op.dst().bytes() <= share {
         // SAFETY: passed on to the caller.
         return unsafe { run_here(op) };
     }
-    let (band, stretch) = ((share / row).max(1), share.next_multiple_of(4096));
-    let per_band = row.div_ceil(stretch);
-    (0..rows.div_ceil(band) * per_band)
+    let (count, tile) = tiles(*op, share);
+    // SAFETY: passed on to the caller. The tiles are apart.
+    (0..count)
         .into_par_iter()
-        .for_each(|tile| {
-            let (top, left) = (tile / per_band * band, tile % per_band * stretch);
-            // SAFETY: passed on to the caller. The tiles are apart.
-            unsafe { part(op, top..rows.min(top + band), left..row.min(left + stretch)) };
-        });
+        .for_each(|at| unsafe { run_here(&tile(at)) });
 }
 
+/// Cuts `op` into tiles of about `most` bytes. Gives their number, and each by its index.
+fn tiles(op: Op, most: u64) -> (u64, impl Fn(u64) -> Op + Sync) {
+    let (row, rows) = (op.dst().row(), op.dst().rows());
+    let (band, width) = ((most / row).max(1), most.next_multiple_of(4096));
+    let per_band = row.div_ceil(width);
+    let tile = move |at: u64| {
+        let (top, left) = (at / per_band * band, at % per_band * width);
+        let part = |side: Region| {
+            let start = side.start() + top * side.pitch() + left;
+            Region::new(
+                start,
+                width.min(row - left),
+                band.min(rows - top),
+                side.pitch(),
+            )
+        };
+        let tile = part(op.dst()).and_then(|dst| match op.source() {
+            Source::Memory(src) => Op::copy(dst, part(src)?),
+            Source::Value {
+                value,
+                element_size,
+            } => Op::fill(dst, value, element_size),
+        });
+        tile.expect("a tile lies in its op, at a multiple of its element")
+    };
+    (rows.div_ceil(band) * per_band, tile)
+}
+
+/// Runs one op on the calling thread.
+///
 /// # Safety
-/// As for [`run`]. The ranges must lie in the op, and `columns` start at a multiple of 8.
+/// As for [`run`].
 #[inline]
-unsafe fn part(op: &Op, rows: Range<u64>, columns: Range<u64>) {
-    let len = (columns.end - columns.start) as usize;
-    let at = |side: graphfuse_plan::Region, row: u64| {
-        with_exposed_provenance_mut::<u8>(
-            (side.start() + row * side.pitch() + columns.start) as usize,
-        )
+pub(crate) unsafe fn run_here(op: &Op) {
+    let (rows, len) = (0..op.dst().rows(), op.dst().row() as usize);
+    let at = |side: Region, row: u64| {
+        with_exposed_provenance_mut::<u8>((side.start() + row * side.pitch()) as usize)
     };
     let (dst, pattern) = (op.dst(), op.pattern().unwrap_or(0));
     // SAFETY: passed on to the caller.

@@ -97,8 +97,8 @@ impl Runner {
         // SAFETY: passed on to the caller.
         unsafe {
             match item.map_or(&Payload::Ops, |item| &item.payload) {
-                Payload::Ops => run_ops(&self.addresses.ops(kind.ops())),
-                Payload::Solid(solid) => run_ops(&self.addresses.ops(&solid.layers)),
+                Payload::Ops => run_ops(&self.addresses.ops(kind.ops()))?,
+                Payload::Solid(solid) => run_ops(&self.addresses.ops(&solid.layers))?,
                 Payload::Table(table) => table.run_on_cpu(),
                 Payload::Kernel(call) => {
                     let arguments = self.addresses.arguments(&call.arguments);
@@ -135,14 +135,14 @@ impl Runner {
 
 /// # Safety
 /// As for [`super::run`].
-unsafe fn run_ops(ops: &[Op]) {
-    // SAFETY: passed on to the caller.
-    unsafe {
-        match ops.iter().map(|op| op.dst().bytes()).sum::<u64>() < WAVES_FROM {
-            true => ops.iter().for_each(|op| super::run_one(op)),
-            false => super::run(ops, &Waves::new(ops)),
-        }
+unsafe fn run_ops(ops: &[Op]) -> Result<()> {
+    if ops.iter().map(|op| op.dst().bytes()).sum::<u64>() >= WAVES_FROM {
+        // SAFETY: passed on to the caller.
+        return unsafe { super::run(ops, &Waves::try_new(ops)?, &mut Default::default()) };
     }
+    // SAFETY: as above.
+    ops.iter().for_each(|op| unsafe { super::run_one(op) });
+    Ok(())
 }
 
 /// # Safety

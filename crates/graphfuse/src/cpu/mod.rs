@@ -3,5 +3,5 @@
 mod bytes;
 mod graph;
 
-pub(crate) use bytes::{run, run_here, run_one};
+pub(crate) use bytes::{Progress, run, run_here, run_one};
 pub(crate) use graph::Runner;

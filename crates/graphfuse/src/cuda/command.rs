@@ -145,9 +145,25 @@ impl Command {
 
     /// # Safety
     /// The context must be entered, and `after` be nodes of `graph`, which no other thread uses.
+    #[inline]
     pub unsafe fn add(
         &self,
         context: &Context,
+        graph: CUgraph,
+        after: &[CUgraphNode],
+    ) -> Result<CUgraphNode> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.add_in(context, context.raw, graph, after) }
+    }
+
+    /// Adds a node that runs in `within`, which is the context or a green one of it.
+    ///
+    /// # Safety
+    /// As for [`add`](Self::add).
+    pub unsafe fn add_in(
+        &self,
+        context: &Context,
+        within: CUcontext,
         graph: CUgraph,
         after: &[CUgraphNode],
     ) -> Result<CUgraphNode> {
@@ -161,10 +177,10 @@ impl Command {
                     graph,
                     after,
                     count,
-                    &self.kernel_params(&mut slot),
+                    &self.kernel_params(context, within, &mut slot),
                 ),
                 Self::Fill(fill) => {
-                    driver.cuGraphAddMemsetNode(&mut node, graph, after, count, fill, context.raw)
+                    driver.cuGraphAddMemsetNode(&mut node, graph, after, count, fill, within)
                 }
                 Self::Copy { dst, src } => driver.cuGraphAddMemcpyNode(
                     &mut node,
@@ -172,7 +188,7 @@ impl Command {
                     after,
                     count,
                     &copy_params(*dst, *src),
-                    context.raw,
+                    within,
                 ),
             }
         }?;
@@ -184,9 +200,25 @@ impl Command {
     ///
     /// # Safety
     /// The context must be entered, and `node` be of the graph that `exec` was made from.
+    #[inline]
     pub unsafe fn replace(
         &self,
         context: &Context,
+        exec: CUgraphExec,
+        node: CUgraphNode,
+    ) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.replace_in(context, context.raw, exec, node) }
+    }
+
+    /// The same for a node that was [added in](Self::add_in) `within`.
+    ///
+    /// # Safety
+    /// As for [`replace`](Self::replace).
+    pub unsafe fn replace_in(
+        &self,
+        context: &Context,
+        within: CUcontext,
         exec: CUgraphExec,
         node: CUgraphNode,
     ) -> Result<()> {
@@ -197,16 +229,14 @@ impl Command {
                 Self::Kernel { .. } => driver.cuGraphExecKernelNodeSetParams(
                     exec,
                     node,
-                    &self.kernel_params(&mut slot),
+                    &self.kernel_params(context, within, &mut slot),
                 ),
-                Self::Fill(fill) => {
-                    driver.cuGraphExecMemsetNodeSetParams(exec, node, fill, context.raw)
-                }
+                Self::Fill(fill) => driver.cuGraphExecMemsetNodeSetParams(exec, node, fill, within),
                 Self::Copy { dst, src } => driver.cuGraphExecMemcpyNodeSetParams(
                     exec,
                     node,
                     &copy_params(*dst, *src),
-                    context.raw,
+                    within,
                 ),
             }
         }?)
@@ -238,7 +268,12 @@ impl Command {
         new.len() == old.len() && new.iter().zip(old).all(|(new, old)| new.can_replace(old))
     }
 
-    fn kernel_params(&self, slot: &mut *mut c_void) -> CUDA_KERNEL_NODE_PARAMS {
+    fn kernel_params(
+        &self,
+        context: &Context,
+        within: CUcontext,
+        slot: &mut *mut c_void,
+    ) -> CUDA_KERNEL_NODE_PARAMS {
         let Self::Kernel {
             function,
             blocks,
@@ -249,8 +284,16 @@ impl Command {
             unreachable!("only kernels ask")
         };
         *slot = argument.as_ptr().cast_mut().cast();
+        // A function belongs to its context, so another one takes the kernel.
+        let other = (within != context.raw).then(|| context.identify(*function, CUkernel::NULL));
+        let (func, kern, ctx) = match other.flatten() {
+            Some(own) => (CUfunction::NULL, own.kernel, within),
+            None => (*function, CUkernel::NULL, CUcontext::NULL),
+        };
         CUDA_KERNEL_NODE_PARAMS {
-            func: *function,
+            func,
+            kern,
+            ctx,
             grid_dim_x: *blocks,
             grid_dim_y: 1,
             grid_dim_z: 1,

@@ -5,6 +5,7 @@ use std::cell::Cell;
 use std::ffi::CStr;
 use std::marker::PhantomData;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use graphfuse_sys::*;
 
@@ -66,6 +67,14 @@ pub(crate) fn count() -> Result<u32> {
     Ok(count as u32)
 }
 
+/// Whether a thread without a context keeps ours after a call, as it would the CUDA runtime's.
+static THREADS_KEEP_OURS: AtomicBool = AtomicBool::new(true);
+
+/// From now on, no call gives a thread a context. The runtime would take it for its current device.
+pub fn leave_threads_as_found() {
+    THREADS_KEEP_OURS.store(false, Ordering::Relaxed);
+}
+
 /// While this lives, the context is the thread's current one.
 pub(crate) struct Entered {
     pub driver: &'static Driver,
@@ -76,20 +85,21 @@ pub(crate) struct Entered {
 }
 
 impl Entered {
+    /// With `may_stay`, a thread that has no context [may keep](THREADS_KEEP_OURS) this one.
     #[inline(always)]
-    fn new(driver: &'static Driver, context: CUcontext) -> Result<Self> {
+    pub fn new(driver: &'static Driver, context: CUcontext, may_stay: bool) -> Result<Self> {
         refuse_in_callback()?;
-        let mut current = CUcontext::NULL;
-        // SAFETY: the pointer is valid, and the context is never released.
-        let pushed = unsafe {
+        let (mut current, mut pushed) = (CUcontext::NULL, false);
+        // SAFETY: the pointer is valid, and the driver checks the context.
+        unsafe {
             driver.cuCtxGetCurrent(&mut current)?;
-            if current.is_null() {
+            if current.is_null() && may_stay && THREADS_KEEP_OURS.load(Ordering::Relaxed) {
                 driver.cuCtxSetCurrent(context)?;
             } else if current != context {
                 driver.cuCtxPushCurrent(context)?;
+                pushed = true;
             }
-            !current.is_null() && current != context
-        };
+        }
         Ok(Self {
             driver,
             pushed,
@@ -154,7 +164,7 @@ impl Context {
             let asked = CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
             driver.cuDeviceGetAttribute(&mut major, asked, device)?;
             driver.cuDevicePrimaryCtxRetain(&mut raw, device)?;
-            Entered::new(driver, raw)?
+            Entered::new(driver, raw, true)?
                 .relax()?
                 .cuStreamCreate(&mut service, CU_STREAM_NON_BLOCKING)?;
         }
@@ -178,7 +188,29 @@ impl Context {
 
     #[inline(always)]
     pub fn enter(&self) -> Result<Entered> {
-        Entered::new(self.driver, self.raw)
+        Entered::new(self.driver, self.raw, true)
+    }
+
+    /// Enters for a drop, which may come on any thread and must leave it as it was.
+    pub fn enter_to_free(&self) -> Result<Entered> {
+        Entered::new(self.driver, self.raw, false)?.relax()
+    }
+
+    /// Whether the thread's current context is another on this GPU, such as a green one.
+    #[inline]
+    pub fn is_displaced(&self) -> Result<bool> {
+        refuse_in_callback()?;
+        let (mut current, mut device) = (CUcontext::NULL, 0);
+        // SAFETY: the pointers are valid.
+        unsafe {
+            self.driver.cuCtxGetCurrent(&mut current)?;
+            let is_other = !current.is_null() && current != self.raw;
+            Ok(
+                is_other
+                    && self.driver.cuCtxGetDevice(&mut device).is_ok()
+                    && device == self.device,
+            )
+        }
     }
 
     /// Whether this thread may call the driver in this context without entering it.

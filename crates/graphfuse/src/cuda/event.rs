@@ -13,13 +13,9 @@ pub(crate) struct RawEvent {
     pub raw: CUevent,
 }
 
-/// Whether the work before the event's last record has finished. Fails if that work failed.
-///
-/// # Safety
-/// The event must be live.
-pub(super) unsafe fn is_reached(driver: &Driver, event: CUevent) -> Result<bool> {
-    // SAFETY: passed on to the caller.
-    match unsafe { driver.cuEventQuery(event) } {
+/// Whether the work that a query asked about has finished. Fails if that work failed.
+pub(super) fn is_ready(query: Result<(), graphfuse_sys::Error>) -> Result<bool> {
+    match query {
         Err(error) if error.code() == Some(CUDA_ERROR_NOT_READY) => Ok(false),
         other => Ok(other.map(|()| true)?),
     }
@@ -40,7 +36,7 @@ impl RawEvent {
 
     pub fn is_reached(&self) -> Result<bool> {
         // SAFETY: the event is live.
-        unsafe { is_reached(&*self.context.enter_relaxed()?, self.raw) }
+        is_ready(unsafe { self.context.enter_relaxed()?.cuEventQuery(self.raw) })
     }
 
     /// `None` if either has never been recorded.

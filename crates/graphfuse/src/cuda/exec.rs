@@ -25,7 +25,7 @@ impl Context {
     fn destroy(&'static self, destroy: impl FnOnce(&Driver) + Send + 'static) {
         if refuse_in_callback().is_err() {
             self.retire(|| destroy(self.driver));
-        } else if let Ok(driver) = self.enter_relaxed() {
+        } else if let Ok(driver) = self.enter_to_free() {
             destroy(&driver);
         }
     }

@@ -2,7 +2,8 @@
 #![allow(unsafe_code)]
 
 use std::ffi::CStr;
-use std::sync::Mutex;
+use std::ptr::null_mut;
+use std::sync::{Mutex, OnceLock};
 
 use graphfuse_sys::*;
 
@@ -10,22 +11,14 @@ use super::context::Context;
 use super::pieces::Shapes;
 use crate::{Result, lock};
 
-#[derive(Default)]
-pub(super) struct Kernels {
-    batch: Mutex<Option<[CUfunction; 12]>>,
-    wide: Mutex<Option<[CUfunction; 3]>>,
-    table: Mutex<Option<[CUfunction; 2]>>,
-    blocks: Mutex<Option<[CUfunction; 1]>>,
-}
-
-/// The kernels of `kernels/batch.cu`.
-#[derive(Clone, Copy)]
-pub(super) enum BatchKernel {
+/// A kernel of `kernels/batch.cu` or `kernels/wide.cu`.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum BatchKernel {
     /// A wave whose pieces are in a table.
     Many(Shapes),
     /// A wave whose pieces are in its argument.
     Few(Shapes),
-    /// The same with a larger argument, from `kernels/wide.cu`.
+    /// The same with a larger argument.
     Wide(Shapes),
     /// One or two small entries.
     Pair,
@@ -35,79 +28,137 @@ pub(super) enum BatchKernel {
     Steps,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum OwnKernel {
+    Batch(BatchKernel),
+    Survey { many: bool },
+    Sweep,
+    Blocks,
+    BlocksClaim,
+    BlocksMark,
+    BlocksSurveyed,
+}
+
+/// Each file's PTX, and the kernels in it.
+const FILES: [(&str, &[(OwnKernel, &CStr)]); 4] = {
+    use {BatchKernel::*, OwnKernel::*, Shapes::*};
+    [
+        (
+            concat!(include_str!("../../kernels/batch.ptx"), "\0"),
+            &[
+                (Batch(Many(Lines)), c"graphfuse_lines"),
+                (Batch(Many(Tiles)), c"graphfuse_tiles"),
+                (Batch(Many(Ragged)), c"graphfuse_ragged"),
+                (Batch(Few(Lines)), c"graphfuse_few_lines"),
+                (Batch(Few(Tiles)), c"graphfuse_few_tiles"),
+                (Batch(Few(Ragged)), c"graphfuse_few_ragged"),
+                (Batch(Serial), c"graphfuse_serial"),
+                (Batch(Steps), c"graphfuse_steps"),
+                (Batch(Pair), c"graphfuse_pair"),
+                (Batch(Packed(1)), c"graphfuse_packed_1"),
+                (Batch(Packed(2)), c"graphfuse_packed_2"),
+                (Batch(Packed(4)), c"graphfuse_packed_4"),
+            ],
+        ),
+        (
+            concat!(include_str!("../../kernels/wide.ptx"), "\0"),
+            &[
+                (Batch(Wide(Lines)), c"graphfuse_wide_lines"),
+                (Batch(Wide(Tiles)), c"graphfuse_wide_tiles"),
+                (Batch(Wide(Ragged)), c"graphfuse_wide_ragged"),
+            ],
+        ),
+        (
+            concat!(include_str!("../../kernels/table.ptx"), "\0"),
+            &[
+                (Survey { many: false }, c"graphfuse_survey"),
+                (Survey { many: true }, c"graphfuse_survey_many"),
+                (Sweep, c"graphfuse_sweep"),
+            ],
+        ),
+        (
+            concat!(include_str!("../../kernels/blocks.ptx"), "\0"),
+            &[
+                (Blocks, c"graphfuse_blocks"),
+                (BlocksClaim, c"graphfuse_blocks_claim"),
+                (BlocksMark, c"graphfuse_blocks_mark"),
+                (BlocksSurveyed, c"graphfuse_blocks_surveyed"),
+            ],
+        ),
+    ]
+};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Loaded {
+    pub which: OwnKernel,
+    /// For any context.
+    pub kernel: CUkernel,
+    /// For the primary one.
+    pub function: CUfunction,
+}
+
+#[derive(Default)]
+pub(super) struct Kernels {
+    files: [OnceLock<Vec<Loaded>>; FILES.len()],
+    loading: Mutex<()>,
+}
+
 impl Context {
-    pub(super) fn batch_kernel(&self, kernel: BatchKernel) -> Result<CUfunction> {
-        const PTX: &str = concat!(include_str!("../../kernels/batch.ptx"), "\0");
-        let names = [
-            c"graphfuse_lines",
-            c"graphfuse_tiles",
-            c"graphfuse_ragged",
-            c"graphfuse_few_lines",
-            c"graphfuse_few_tiles",
-            c"graphfuse_few_ragged",
-            c"graphfuse_serial",
-            c"graphfuse_steps",
-            c"graphfuse_pair",
-            c"graphfuse_packed_1",
-            c"graphfuse_packed_2",
-            c"graphfuse_packed_4",
-        ];
-        let index = match kernel {
-            BatchKernel::Many(shapes) => shapes as usize,
-            BatchKernel::Few(shapes) => 3 + shapes as usize,
-            BatchKernel::Wide(shapes) => return Ok(self.wide_kernels()?[shapes as usize]),
-            BatchKernel::Serial => 6,
-            BatchKernel::Steps => 7,
-            BatchKernel::Pair => 8,
-            BatchKernel::Packed(words) => 9 + words / 2,
+    pub(crate) fn own_kernel(&self, which: OwnKernel) -> Result<CUfunction> {
+        let place = FILES.iter().enumerate().find_map(|(file, (_, kernels))| {
+            Some((file, kernels.iter().position(|it| it.0 == which)?))
+        });
+        let (file, index) = place.expect("every kernel is listed");
+        let slot = &self.kernels.files[file];
+        let _loading = slot.get().is_none().then(|| lock(&self.kernels.loading));
+        let loaded = match slot.get() {
+            Some(loaded) => loaded,
+            None => self.load(file).map(|loaded| slot.get_or_init(|| loaded))?,
         };
-        Ok(self.load(&self.kernels.batch, PTX.as_bytes(), names)?[index])
+        Ok(loaded[index].function)
     }
 
-    fn wide_kernels(&self) -> Result<[CUfunction; 3]> {
-        const PTX: &str = concat!(include_str!("../../kernels/wide.ptx"), "\0");
-        let names = [
-            c"graphfuse_wide_lines",
-            c"graphfuse_wide_tiles",
-            c"graphfuse_wide_ragged",
-        ];
-        self.load(&self.kernels.wide, PTX.as_bytes(), names)
+    /// The one of our kernels that has either handle.
+    pub(crate) fn identify(&self, function: CUfunction, kernel: CUkernel) -> Option<Loaded> {
+        let mut all = self
+            .kernels
+            .files
+            .iter()
+            .filter_map(OnceLock::get)
+            .flatten();
+        all.find(|it| it.function == function || it.kernel == kernel)
+            .copied()
     }
 
-    /// The survey and the sweep.
-    pub(super) fn table_kernels(&self) -> Result<[CUfunction; 2]> {
-        const PTX: &str = concat!(include_str!("../../kernels/table.ptx"), "\0");
-        self.load(
-            &self.kernels.table,
-            PTX.as_bytes(),
-            [c"graphfuse_survey", c"graphfuse_sweep"],
-        )
-    }
-
-    pub(crate) fn blocks_kernel(&self) -> Result<CUfunction> {
-        const PTX: &str = concat!(include_str!("../../kernels/blocks.ptx"), "\0");
-        Ok(self.load(&self.kernels.blocks, PTX.as_bytes(), [c"graphfuse_blocks"])?[0])
-    }
-
-    fn load<const N: usize>(
-        &self,
-        slot: &Mutex<Option<[CUfunction; N]>>,
-        ptx: &[u8],
-        names: [&CStr; N],
-    ) -> Result<[CUfunction; N]> {
-        let mut slot = lock(slot);
-        if let Some(functions) = *slot {
-            return Ok(functions);
-        }
-        let driver = self.enter_relaxed()?;
-        let (mut module, mut functions) = (CUmodule::NULL, [CUfunction::NULL; N]);
-        // SAFETY: the text ends in a zero, and the module is never unloaded.
+    fn load(&self, file: usize) -> Result<Vec<Loaded>> {
+        let (driver, (ptx, kernels)) = (self.enter_relaxed()?, FILES[file]);
+        let (mut library, ptx) = (CUlibrary::NULL, ptx.as_ptr().cast());
+        // SAFETY: the text ends in a zero, and there are no options.
         unsafe {
-            driver.cuModuleLoadData(&mut module, ptx.as_ptr().cast())?;
-            for (function, name) in functions.iter_mut().zip(names) {
-                driver.cuModuleGetFunction(function, module, name.as_ptr())?;
+            driver.cuLibraryLoadData(
+                &mut library,
+                ptx,
+                null_mut(),
+                null_mut(),
+                0,
+                null_mut(),
+                null_mut(),
+                0,
+            )
+        }?;
+        let find = |&(which, name): &(_, &CStr)| {
+            let (mut kernel, mut function) = Default::default();
+            // SAFETY: the library is never unloaded, and the pointers are valid.
+            unsafe {
+                driver.cuLibraryGetKernel(&mut kernel, library, name.as_ptr())?;
+                driver.cuKernelGetFunction(&mut function, kernel)?;
             }
-        }
-        Ok(*slot.insert(functions))
+            Ok(Loaded {
+                which,
+                kernel,
+                function,
+            })
+        };
+        kernels.iter().map(find).collect()
     }
 }

@@ -12,9 +12,10 @@ use std::sync::{Arc, Mutex};
 use graphfuse_sys::*;
 
 use super::context::{Context, refuse_in_callback};
-use super::event::is_reached;
+use super::event::is_ready;
 use super::exec::Exec;
 use super::reclaim::keep_alive;
+use crate::interrupt::poll_until;
 use crate::{Error, ErrorKind, Result, lock};
 
 pub(crate) struct Lane {
@@ -54,7 +55,7 @@ impl Fence {
     /// Fails if the work failed, in which case what it used must leak.
     pub fn is_reached(&self) -> Result<bool> {
         // SAFETY: the event is live.
-        unsafe { is_reached(self.0, self.1) }
+        is_ready(unsafe { self.0.cuEventQuery(self.1) })
     }
 }
 
@@ -62,6 +63,18 @@ impl Drop for Fence {
     fn drop(&mut self) {
         // SAFETY: the event is ours, and the driver lets a pending one be destroyed.
         _ = unsafe { self.0.cuEventDestroy(self.1) };
+    }
+}
+
+/// While this lives, a default stream of the primary context follows the one that its handle names in
+/// the thread's own context. Afterwards that one follows it in turn.
+struct Bridge<'a>(&'a Lane);
+
+impl Drop for Bridge<'_> {
+    fn drop(&mut self) {
+        let Self(lane) = self;
+        let fence = lane.context.enter().and_then(|_entered| lane.record());
+        _ = fence.and_then(|fence| lane.wait(&fence));
     }
 }
 
@@ -123,7 +136,7 @@ impl Lane {
             let lane = self.clone();
             return self.context.retire(move || lane.close());
         }
-        let entered = self.context.enter_relaxed();
+        let entered = self.context.enter_to_free();
         let mut lanes = lock(&self.context.lanes);
         lanes.open.retain(|lane| !Arc::ptr_eq(lane, self));
         match self.fence() {
@@ -156,6 +169,7 @@ impl Lane {
         uses: &Arc<T>,
         work: impl FnOnce(&Queue) -> Result<()>,
     ) -> Result<()> {
+        let _bridge = self.bridge()?;
         let _entered = self.context.enter()?;
         let queue = Queue {
             context: self.context,
@@ -167,7 +181,7 @@ impl Lane {
             return work(&queue);
         }
         let result = work(&queue);
-        if self.raw == CU_STREAM_PER_THREAD {
+        if self.is_per_thread() {
             // To any other thread, this handle means another stream.
             let _relaxed = self.context.enter_relaxed();
             let mut lanes = lock(&self.context.lanes);
@@ -179,6 +193,45 @@ impl Lane {
             self.marked.store(true, Ordering::Release);
         }
         result
+    }
+
+    /// To be called before the context is entered.
+    #[inline]
+    fn bridge(&self) -> Result<Option<Bridge<'_>>> {
+        let is_default = self.raw.0.addr() <= CU_STREAM_PER_THREAD.0.addr();
+        match is_default && self.context.is_displaced()? {
+            true => self.build_bridge().map(Some),
+            false => Ok(None),
+        }
+    }
+
+    #[cold]
+    fn build_bridge(&self) -> Result<Bridge<'_>> {
+        if self.is_capturing()? {
+            return Err(Error::invalid(
+                "the default stream of the thread's context is being captured, and that is not the GPU's primary context",
+                "capture a stream that was created in it",
+            ));
+        }
+        let fence = self.record()?;
+        let _entered = self.context.enter()?;
+        self.wait(&fence).map(|()| Bridge(self))
+    }
+
+    fn wait(&self, fence: &Fence) -> Result<()> {
+        // SAFETY: the stream and the event are live.
+        Ok(unsafe { self.context.driver.cuStreamWaitEvent(self.raw, fence.1, 0) }?)
+    }
+
+    /// Whether its work goes into a graph now.
+    pub fn is_captured(&self) -> Result<bool> {
+        let _entered = self.context.enter()?;
+        self.is_capturing()
+    }
+
+    /// Whether each thread has a stream of its own under this handle.
+    pub fn is_per_thread(&self) -> bool {
+        self.raw == CU_STREAM_PER_THREAD
     }
 
     /// Whether the stream is ours alone, so never captured, and this thread is in its context.
@@ -199,6 +252,7 @@ impl Lane {
     }
 
     pub fn synchronize(&self) -> Result<()> {
+        let _bridge = self.bridge()?;
         let driver = self.context.enter_relaxed()?;
         if self.is_capturing()? {
             return Err(waited_in_capture());
@@ -208,6 +262,8 @@ impl Lane {
             self.fence()?;
         }
         // SAFETY: the stream is live.
+        poll_until(|| is_ready(unsafe { driver.cuStreamQuery(self.raw) }))?;
+        // SAFETY: as above.
         unsafe { driver.cuStreamSynchronize(self.raw) }?;
         self.context.collect();
         Ok(())
@@ -218,16 +274,13 @@ impl Lane {
         if other.exposed.load(Ordering::Acquire) {
             self.expose();
         }
+        let _bridges = (other.bridge()?, self.bridge()?);
         let fence = {
             let _entered = other.context.enter()?;
             other.record()?
         };
-        // SAFETY: the stream and the event are live.
-        Ok(unsafe {
-            self.context
-                .enter()?
-                .cuStreamWaitEvent(self.raw, fence.1, 0)
-        }?)
+        let _entered = self.context.enter()?;
+        self.wait(&fence)
     }
 
     /// Makes `queue` wait for the work that we have put on this lane, which may have been closed.
@@ -360,10 +413,11 @@ impl Context {
         }
         let fences = lanes.fences()?;
         drop(lanes);
-        // SAFETY: the events are live.
-        Ok(fences
-            .iter()
-            .try_for_each(|fence| unsafe { driver.cuEventSynchronize(fence.1) })?)
+        fences.iter().try_for_each(|fence| {
+            poll_until(|| fence.is_reached())?;
+            // SAFETY: the event is live.
+            Ok(unsafe { driver.cuEventSynchronize(fence.1) }?)
+        })
     }
 
     /// Waits, then frees what was only waiting for that.

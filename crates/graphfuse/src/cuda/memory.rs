@@ -9,6 +9,7 @@ use graphfuse_sys::*;
 
 use super::command::{MAX_PITCH, copy_params};
 use super::context::{Context, Entered};
+use super::mappings::HostMappings;
 use crate::{Error, ErrorKind, Result, lock};
 
 /// Freeing stalls the whole GPU, so blocks up to this many bytes in all are kept for the next table.
@@ -65,14 +66,7 @@ impl Block {
     /// Reads the first bytes. It does not wait for work that uses them.
     pub fn read(&self, contents: &mut [u8]) -> Result<()> {
         assert!(contents.len() <= self.bytes);
-        // SAFETY: both sides are live and long enough.
-        unsafe {
-            self.context.transfer_bytes(
-                contents.as_mut_ptr().expose_provenance() as u64,
-                self.address,
-                contents.len(),
-            )
-        }
+        self.context.read(self.address, contents)
     }
 }
 
@@ -206,6 +200,16 @@ impl Context {
         copy.map_or(Ok(()), |copy| unsafe { self.transfer(&copy) })
     }
 
+    /// Reads device memory, without waiting for work that uses it. Other addresses are an error.
+    pub(super) fn read(&self, address: u64, contents: &mut [u8]) -> Result<()> {
+        let (driver, len) = (self.enter_relaxed()?, contents.len());
+        // SAFETY: the slice has the room that we state until the wait ends. The driver checks the source.
+        unsafe {
+            driver.cuMemcpyDtoHAsync(contents.as_mut_ptr().cast(), address, len, self.service)?;
+            Ok(driver.cuStreamSynchronize(self.service)?)
+        }
+    }
+
     pub fn memory(&self) -> Result<(u64, u64)> {
         let (mut free, mut total) = (0, 0);
         // SAFETY: the pointers are valid.
@@ -255,6 +259,10 @@ impl Context {
                 Ok(Place::Device(ordinal as u32))
             }
             CU_MEMORYTYPE_HOST if reachable == address => Ok(Place::Pinned),
+            CUmemorytype(0) if HostMappings::now().lack(address) => Err(Error::invalid(
+                format_args!("no memory is mapped at {address:#x}"),
+                "it has been freed or unmapped: take the address again from memory that is alive",
+            )),
             _ => Err(Error::invalid(
                 format_args!(
                     "{address:#x} is not memory that cuda:{} can reach",

@@ -20,8 +20,39 @@ pub(crate) struct LoadedModule {
 pub(crate) struct LoadedFunction {
     pub module: Arc<LoadedModule>,
     pub raw: CUfunction,
+    pub cluster: [i32; 3],
     most_threads: u32,
     most_shared: u32,
+}
+
+/// The cluster size that a kernel was compiled with, or zeros. Driver 580 lets an instance's node take
+/// a kernel with another, and then runs it in the old clusters.
+///
+/// # Safety
+/// The function must be live or, if it is null, the kernel.
+pub(crate) unsafe fn compiled_cluster(
+    context: &Context,
+    function: CUfunction,
+    kernel: CUkernel,
+) -> [i32; 3] {
+    let axes = [
+        CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH,
+        CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_HEIGHT,
+        CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH,
+    ];
+    axes.map(|axis| {
+        let mut size = 0;
+        // SAFETY: passed on to the caller. On a GPU without clusters, the size stays zero.
+        _ = unsafe {
+            match function.is_null() {
+                false => context.driver.cuFuncGetAttribute(&mut size, axis, function),
+                true => {
+                    (context.driver).cuKernelGetAttribute(&mut size, axis, kernel, context.device)
+                }
+            }
+        };
+        size
+    })
 }
 
 impl Context {
@@ -122,6 +153,8 @@ impl LoadedFunction {
         Ok(Self {
             most_threads: attribute(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)? as u32,
             most_shared: most_shared as u32,
+            // SAFETY: the function is live.
+            cluster: unsafe { compiled_cluster(context, raw, CUkernel::NULL) },
             module,
             raw,
         })

@@ -71,6 +71,14 @@ impl Packed {
     }
 }
 
+/// The piece in one record.
+pub(super) fn unpack(record: &[u32], fields: [Field; 4]) -> Piece {
+    let bits = (record.iter().rev()).fold(0, |bits, &word| bits << 32 | u128::from(word));
+    let field =
+        |it: Field| (bits.unbounded_shr(it.position) as u64 & it.mask).unbounded_shl(it.shift);
+    Piece::from_fields(fields.map(|it| it.least.wrapping_add(field(it))))
+}
+
 #[cfg(test)]
 mod tests {
     use graphfuse_plan::{Op, Region};
@@ -108,6 +116,10 @@ mod tests {
             };
             widths[packed.record_words] += 1;
             let records = packed.words.chunks(packed.record_words);
+            let unpacked = records
+                .clone()
+                .map(|it| super::unpack(it, packed.fields).fields());
+            assert!(unpacked.eq(pieces.iter().map(Piece::fields)));
             let found = records.map(|record| packed.fields.map(|field| unpack(record, field)));
             assert!(found.eq(pieces.iter().map(Piece::fields)));
         }

@@ -32,7 +32,7 @@ pub(super) struct Piece {
 
 /// The hardest pieces in a launch, which decide its kernel.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Shapes {
+pub(crate) enum Shapes {
     /// Single rows of whole slots.
     #[default]
     Lines,
@@ -69,6 +69,32 @@ impl Piece {
     #[inline]
     pub fn fields(&self) -> [u64; 4] {
         [self.dst, self.row.into(), self.src_pitch.into(), self.src]
+    }
+
+    /// Undoes [`fields`](Self::fields).
+    pub fn from_fields([dst, row, src_pitch, src]: [u64; 4]) -> Self {
+        let (row, src_pitch) = (row as u32, src_pitch as u32);
+        Self {
+            dst,
+            src,
+            row,
+            rows: 1,
+            dst_pitch: 0,
+            src_pitch,
+        }
+    }
+
+    /// What it does. A fill gets the shortest element that repeats to its pattern.
+    pub fn op(&self) -> Option<Op> {
+        let side =
+            |start, pitch: u32| Region::new(start, self.row.into(), self.rows.into(), pitch.into());
+        let dst = side(self.dst, self.dst_pitch)?;
+        if self.src_pitch != 0 {
+            return Op::copy(dst, side(self.src, self.src_pitch)?);
+        }
+        let fill = |size: u8| Op::fill(dst, self.src & u64::MAX >> (64 - 8 * size), size);
+        let mut fills = [1, 2, 4, 8].into_iter().filter_map(fill);
+        fills.find(|op| op.pattern() == Some(self.src))
     }
 
     #[inline]
@@ -232,6 +258,7 @@ mod tests {
             cut(&Op::copy(dst, src).unwrap(), |class, piece| {
                 assert_eq!(piece.dst, dst.start() + top * dst.pitch() + left);
                 assert_eq!(piece.src, src.start() + top * src.pitch() + left);
+                assert_eq!(piece.op().unwrap().src().unwrap().bytes(), piece.bytes());
                 let per_row = slots_per_row(piece.dst, piece.row.into(), piece.dst_pitch.into());
                 assert!(per_row * u64::from(piece.rows) <= capacity(class));
                 for start in

@@ -3,11 +3,11 @@
 
 use bytemuck::{Pod, Zeroable, bytes_of, cast_slice};
 use graphfuse_plan::cost::CostModel;
-use graphfuse_plan::{Op, Waves};
+use graphfuse_plan::{Op, Waves, room};
 
 use super::command::Command;
 use super::context::Context;
-use super::kernels::BatchKernel;
+use super::kernels::{BatchKernel, OwnKernel};
 use super::lane::Queue;
 use super::memory::Block;
 use super::packing::Packed;
@@ -18,9 +18,9 @@ use super::wave::{LARGE_TABLE, Run, Wave};
 use crate::{Error, Result};
 
 /// The pieces that a launch's argument holds.
-const INLINE_PIECES: usize = 120;
+pub(super) const INLINE_PIECES: usize = 120;
 /// The same for `kernels/wide.cu`.
-const WIDE_PIECES: usize = 1000;
+pub(super) const WIDE_PIECES: usize = 1000;
 
 /// What the launches should be like.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,6 +29,9 @@ pub(crate) enum Lowering {
     Fastest,
     /// Exactly one kernel, so that it can replace any other. It may not run twice at once.
     OneKernel,
+    /// A kernel for each wave, so that each is whole, for any observer, before the next begins. The
+    /// optimiser would fuse the driver's own nodes.
+    WaveByWave,
 }
 
 /// Launches to run one after another, and the table that they read. It never changes, so launches
@@ -58,8 +61,13 @@ fn too_large() -> Error {
 
 impl Program {
     /// The launches for a stream. `waves` must be those of `ops`.
-    pub fn new(context: &'static Context, ops: &[Op], waves: &Waves) -> Result<Self> {
-        Self::with_room(context, ops, waves, Lowering::Fastest, INLINE_PIECES)
+    pub fn new(
+        context: &'static Context,
+        ops: &[Op],
+        waves: &Waves,
+        lowering: Lowering,
+    ) -> Result<Self> {
+        Self::with_room(context, ops, waves, lowering, INLINE_PIECES)
     }
 
     /// The same as a graph's nodes. A large argument costs those nothing, and spares a table: the
@@ -83,7 +91,7 @@ impl Program {
             [op] if CostModel::default().is_small_fill(op) => Lowering::OneKernel,
             _ => lowering,
         };
-        Self::as_nodes(context, ops, &Waves::new(ops), lowering)
+        Self::as_nodes(context, ops, &Waves::try_new(ops)?, lowering)
     }
 
     /// Whether it is one kernel, whose table a node could hold in its argument.
@@ -109,6 +117,8 @@ impl Program {
             let command = kernel(context, BatchKernel::Pair, pair.blocks(), argument)?;
             return Ok(Self::of(command, None));
         }
+        // The table, and a copy of it that is sorted, packed or sent.
+        room::ensure::<[Piece; 2]>(ops.len())?;
         let mut table = Vec::new();
         let mut stages = stages(context, ops, waves, lowering, &mut table).ok_or_else(too_large)?;
         if lowering == Lowering::OneKernel && stages.len() > 1 {
@@ -233,7 +243,7 @@ fn kernel(
     argument: Vec<u8>,
 ) -> Result<Command> {
     Ok(Command::Kernel {
-        function: context.batch_kernel(which)?,
+        function: context.own_kernel(OwnKernel::Batch(which))?,
         blocks,
         threads: match which {
             BatchKernel::Pair => pair::THREADS,

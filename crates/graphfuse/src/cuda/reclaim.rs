@@ -32,7 +32,7 @@ impl Context {
 
     /// Frees what can be freed without waiting.
     pub fn collect(&self) {
-        let Ok(_entered) = self.enter_relaxed() else {
+        let Ok(_entered) = self.enter_to_free() else {
             return;
         };
         let mut garbage = lock(&self.garbage);

@@ -45,7 +45,8 @@ pub(super) fn stages(
     table: &mut Vec<Piece>,
 ) -> Option<Vec<Stage>> {
     let is_thin = |wave: &&[u32]| {
-        wave.len() <= THIN_WAVE
+        lowering != Lowering::WaveByWave
+            && wave.len() <= THIN_WAVE
             && wave
                 .iter()
                 .all(|&index| pieces::fits_a_block(&ops[index as usize]))

@@ -4,11 +4,12 @@ use bytemuck::{Pod, Zeroable, bytes_of, bytes_of_mut, cast_slice};
 use graphfuse_sys::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
 
 use super::memory::Block;
-use super::{Command, Context};
+use super::{Command, Context, OwnKernel};
 use crate::Result;
 use crate::table::{Layout, Log};
 
 const BLOCK: usize = 256;
+const FEW_ENTRIES: usize = 3072;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -71,13 +72,15 @@ impl Sweep {
         };
         // The count is not known here, so the grids are as large as the GPU runs at once.
         let processors = context.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
-        let jobs = capacity.div_ceil(BLOCK)
-            * (1 + if layout.ordered {
-                capacity.div_ceil(32)
-            } else {
-                0
-            });
-        let [survey, sweep] = context.table_kernels()?;
+        let comparisons = if layout.ordered {
+            capacity.div_ceil(32)
+        } else {
+            0
+        };
+        let jobs = capacity.div_ceil(BLOCK) * (1 + comparisons);
+        let many = layout.ordered && capacity > FEW_ENTRIES;
+        let survey = context.own_kernel(OwnKernel::Survey { many })?;
+        let sweep = context.own_kernel(OwnKernel::Sweep)?;
         let commands = [
             (survey, jobs.clamp(1, 4 * processors)),
             (sweep, 2 * processors),

@@ -23,8 +23,8 @@ const STREAMING_FROM: u64 = 192 << 20;
 #[repr(C)]
 pub(super) struct Run {
     first_block: u32,
-    first_piece: u32,
-    end_piece: u32,
+    pub first_piece: u32,
+    pub end_piece: u32,
     /// The logarithm of a piece's threads, and flags.
     style: u32,
 }
@@ -203,6 +203,12 @@ fn series(first: &Op, count: u64, [dst_step, src_step]: [u64; 2]) -> Option<Op> 
             value,
             element_size,
         } => Op::fill(repeated(first.dst(), dst_step)?, value, element_size),
+        // A gap may lie between two allocations, where the kernel's aligned loads must not reach.
+        Source::Memory(src)
+            if src_step > src.row() && (src.start() | src.row() | src_step) % 16 != 0 =>
+        {
+            None
+        }
         Source::Memory(src) => Op::copy(repeated(first.dst(), dst_step)?, repeated(src, src_step)?),
     }
 }
@@ -251,7 +257,7 @@ mod tests {
             |op| after.push(*op),
         );
         assert!(after.iter().flat_map(rows).eq(ops.iter().flat_map(rows)));
-        assert!(after.len() < ops.len() / 2);
+        assert!(after.len() < ops.len() * 2 / 3);
     }
 
     #[test]

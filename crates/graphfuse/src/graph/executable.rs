@@ -87,6 +87,13 @@ impl<'a> View<'a> {
         }
     }
 
+    /// Whether this level and all inside it infer their order.
+    pub fn infers_all_order(&self) -> bool {
+        let mut all = self.level.infers_order;
+        (self.level).each_inner(&mut Vec::new(), &mut |inner, _| all &= inner.infers_order);
+        all
+    }
+
     /// Says which of the user's nodes the error is about.
     #[cold]
     pub fn blame(&self, id: NodeId, error: Error) -> Error {

@@ -39,12 +39,12 @@ impl Graph {
 
     /// What the graph holds, what looks wrong in it, and what [`build`](Self::build) would make of it.
     pub fn report(&self) -> Result<Report> {
-        let plan = self.ordered()?;
-        let optimised = optimise::optimise(&plan, &self.passes().into()).map_err(order::cycle)?;
-        Ok(report::explain(input(plan, &self.level), &optimised))
+        let input = input(self.ordered()?, &self.level);
+        let decision = report::Decision::new(&input, self.passes().into(), None);
+        Ok(decision.map_err(order::cycle)?.report(input))
     }
 
-    /// The nodes as given, with the edges between them, for Graphviz.
+    /// The nodes as given, with the edges between them, for Graphviz and `graphfuse inspect`.
     pub fn to_dot(&self) -> Result<String> {
         Ok(Dot(&self.ordered()?).to_string())
     }
@@ -76,7 +76,7 @@ impl Executable {
         self.optimised.objection.as_ref().map(ToString::to_string)
     }
 
-    /// The nodes that run, after optimising, for Graphviz.
+    /// The nodes that run, after optimising, for Graphviz and `graphfuse inspect`.
     pub fn to_dot(&self) -> String {
         Dot(&self.optimised.plan).to_string()
     }

@@ -30,7 +30,7 @@ pub(super) fn checker(device: &Device) -> Checker {
 
 fn batch_of(device: &Device, ops: Arc<[Op]>) -> Kind {
     let device = device.ordinal().unwrap_or(0);
-    Kind::Batch(graph::Batch { ops, device })
+    Kind::Batch(graph::Batch::new(ops, device))
 }
 
 impl Work {

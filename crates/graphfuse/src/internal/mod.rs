@@ -1,4 +1,4 @@
-//! What the command, the benchmarks and the tests need. It may change in any release.
+//! What the command, the Python module, the benchmarks and the tests need. It may change in any release.
 #![allow(unsafe_code)]
 
 use std::time::{Duration, Instant};
@@ -7,11 +7,22 @@ use graphfuse_plan::Op;
 
 use crate::cuda::{Command, RawGraph};
 use crate::entry::Form;
-use crate::{Batch, Entry, Result};
+use crate::{Batch, Entry, Result, Stream};
 
 mod unfused;
 
+pub use crate::cuda::leave_threads_as_found;
+pub use crate::interrupt::{poll_until, set_interrupt};
 pub use unfused::Unfused;
+
+/// Makes `later` wait for `earlier`, unless only one is being captured, so that its work does not run now.
+pub fn order(earlier: &Stream, later: &Stream) -> Result<()> {
+    let is_captured = |stream: &Stream| stream.lane()?.is_captured().ok();
+    match is_captured(earlier).is_some_and(|it| is_captured(later) == Some(it)) {
+        true => later.wait_for(earlier),
+        false => Ok(()),
+    }
+}
 
 /// An entry for work whose shape has been checked already.
 pub fn entry(op: Op) -> Entry {

@@ -97,10 +97,15 @@ fn terminated(text: &str) -> Result<CString> {
 
 /// Machine code, because a driver refuses PTX from an NVRTC newer than itself.
 fn compile(context: &Context, source: &str, options: &[String]) -> Result<Vec<u8>> {
-    let architecture = format!("--gpu-architecture=sm_{}", context.architecture()?);
-    let options = Vec::from_iter(options.iter().chain([&architecture]).map(String::as_str));
-    nvrtc::compile_cubin(source, "module.cu", &options).map_err(|cause| match cause {
-        nvrtc::Error::Absent(_) => Error::plain(ErrorKind::Unavailable, cause.to_string()),
+    let target = nvrtc::Target {
+        driver: context.driver.version(),
+        architecture: context.architecture()?,
+    };
+    let options = Vec::from_iter(options.iter().map(String::as_str));
+    nvrtc::compile_cubin(source, "module.cu", &options, target).map_err(|cause| match cause {
+        nvrtc::Error::Absent(_) | nvrtc::Error::Unsuited(_) => {
+            Error::plain(ErrorKind::Unavailable, cause.to_string())
+        }
         _ => Error::plain(ErrorKind::Invalid, cause.to_string()),
     })
 }

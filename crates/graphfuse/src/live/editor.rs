@@ -7,8 +7,9 @@ use std::sync::Arc;
 use graphfuse_plan::graph::Kind;
 use graphfuse_sys::*;
 
+use super::contexts::Contexts;
 use super::places;
-use super::read::{self, Link, ask};
+use super::read::{self, Link, Reading, ask};
 use super::rewrite::Editor;
 use crate::Result;
 use crate::cuda::{Command, Context, Lowering, Program, nodes_of};
@@ -16,6 +17,7 @@ use crate::cuda::{Command, Context, Lowering, Program, nodes_of};
 pub(super) struct DriverEditor {
     driver: &'static Driver,
     lowering: Lowering,
+    pub contexts: Contexts,
 }
 
 /// A node to add.
@@ -41,10 +43,11 @@ impl Work {
 impl DriverEditor {
     /// # Safety
     /// Every graph and node that it is given must be live, and not in use on another thread.
-    pub unsafe fn new(lowering: Lowering) -> Result<Self> {
+    pub unsafe fn new(lowering: Lowering, reading: &Reading) -> Result<Self> {
         Ok(Self {
             driver: driver()?,
             lowering,
+            contexts: reading.contexts.clone(),
         })
     }
 }
@@ -95,7 +98,7 @@ impl Editor for DriverEditor {
         };
         let _entered = context.enter_relaxed()?;
         // SAFETY: as above, and the context is entered.
-        unsafe { command.add(context, graph, &[]) }
+        unsafe { command.add_in(context, self.contexts.within(context), graph, &[]) }
     }
 
     fn destroy(&mut self, node: CUgraphNode) -> Result<()> {

@@ -13,7 +13,7 @@ use super::CapturedGraph;
 use super::instance::Instance;
 use super::read::ask;
 use crate::check::Checker;
-use crate::cuda::{Command, Context, Lane, copy_params};
+use crate::cuda::{Command, Context, Lane, compiled_cluster, copy_params};
 use crate::memory::Held;
 use crate::{Device, Entry, Error, ErrorKind, Report, Result, Stream};
 
@@ -26,6 +26,8 @@ use crate::{Device, Entry, Error, ErrorKind, Report, Result, Stream};
 pub struct CapturedExec {
     device: Device,
     context: &'static Context,
+    /// The context that the graph's nodes run in: that one, or a green one of it.
+    within: CUcontext,
     /// The original, which has every update. `None` only during the drop.
     graph: Option<CapturedGraph>,
     flags: u64,
@@ -60,6 +62,7 @@ impl CapturedExec {
         Ok(Self {
             device: device.clone(),
             context,
+            within: instance.within(context),
             graph: Some(graph),
             flags,
             can_clone: instance.is_clone,
@@ -199,6 +202,8 @@ impl CapturedExec {
     /// As for [`set_raw`](Self::set_raw).
     unsafe fn update(&mut self, node: CUgraphNode, params: &mut CUgraphNodeParams) -> Result<()> {
         let driver = self.context.enter_relaxed()?;
+        // SAFETY: passed on to the caller.
+        let in_place = !unsafe { self.changes_cluster(node, params) };
         let refusal = match self.kind(node)? {
             kind if kind != params.type_ => Error::invalid(
                 format_args!(
@@ -216,7 +221,8 @@ impl CapturedExec {
                 Err(cause) => cause.into(),
                 Ok(()) => {
                     // SAFETY: the context is entered, and we own the graph.
-                    self.instance.take_if(|it| !unsafe { it.set(node, params) });
+                    self.instance
+                        .take_if(|it| !(in_place && unsafe { it.set(node, params) }));
                     return Ok(());
                 }
             },
@@ -224,8 +230,22 @@ impl CapturedExec {
         Err(self.at(node, refusal))
     }
 
+    /// # Safety
+    /// As for [`set_raw`](Self::set_raw).
+    unsafe fn changes_cluster(&self, node: CUgraphNode, params: &CUgraphNodeParams) -> bool {
+        // SAFETY: passed on to the caller. The type names the member in use, and we own the node's graph.
+        params.type_ == CU_GRAPH_NODE_TYPE_KERNEL
+            && unsafe {
+                let old = ask(|it| self.context.driver.cuGraphKernelNodeGetParams(node, it));
+                let new = params.params.kernel;
+                let cluster =
+                    |it: CUDA_KERNEL_NODE_PARAMS| compiled_cluster(self.context, it.func, it.kern);
+                old.is_ok_and(|old| old.func != new.func && cluster(old) != cluster(new))
+            }
+    }
+
     fn params(&self, command: Option<Command>) -> Result<CUgraphNodeParams> {
-        let (mut params, ctx) = (CUgraphNodeParams::default(), self.context.raw);
+        let (mut params, ctx) = (CUgraphNodeParams::default(), self.within);
         match command {
             Some(Command::Fill(fill)) => {
                 let CUDA_MEMSET_NODE_PARAMS {

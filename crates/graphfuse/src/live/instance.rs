@@ -5,9 +5,10 @@ use std::collections::{HashMap, HashSet};
 
 use graphfuse_plan::graph::{Kind, Node, NodePath};
 use graphfuse_plan::optimise::{Change, Fate, Passes};
+use graphfuse_plan::report::Decision;
 use graphfuse_sys::*;
 
-use super::decision::Decision;
+use super::decision::decide;
 use super::editor::{DriverEditor, Work};
 use super::read::{Handles, Reading, ask, read};
 use super::rewrite::{Added, Editor, Rewrite, is_left_out};
@@ -50,10 +51,11 @@ impl Instance {
             true => (Passes::ALL.patchable(), Lowering::OneKernel),
         };
         // SAFETY: passed on to the caller. The clone is ours.
-        let (mut reading, mut editor, clone) = unsafe {
+        let (mut editor, mut reading, clone) = unsafe {
             let clone = ask(|clone| driver.cuGraphClone(clone, graph));
             let clone = clone.ok().map(|raw| RawGraph { context, raw });
-            (read(graph)?, DriverEditor::new(lowering)?, clone)
+            let reading = read(graph)?;
+            (DriverEditor::new(lowering, &reading)?, reading, clone)
         };
         // SAFETY: as above.
         let twins = clone
@@ -73,7 +75,7 @@ impl Instance {
         });
 
         // Without a clone nothing is rewritten, and no fill or copy is disabled.
-        let decision = Decision::new(&reading, passes, clone.is_none())?;
+        let decision = decide(&reading, passes, clone.is_none())?;
         let added = Rewrite::prepare(
             &mut editor,
             handles,
@@ -107,6 +109,11 @@ impl Instance {
             batches: added.into_iter().map(|it| (it.at.clone(), it)).collect(),
             changed: HashSet::new(),
         })
+    }
+
+    /// Where its nodes on this GPU run.
+    pub fn within(&self, context: &Context) -> CUcontext {
+        self.editor.contexts.within(context)
     }
 
     pub fn report(&self) -> Report {
@@ -212,7 +219,10 @@ impl Instance {
                     .ok()
                     .filter(|_| command.can_replace(old))?;
                 // SAFETY: the context is entered, and the node is of the instance's graph.
-                unsafe { command.replace(context, exec.raw, node) }.ok()?;
+                unsafe {
+                    command.replace_in(context, editor.contexts.within(context), exec.raw, node)
+                }
+                .ok()?;
             }
             batch.work = work;
             Some(())

@@ -1,6 +1,7 @@
 //! Explaining and optimising a `CUgraph` that somebody else has made.
 #![allow(unsafe_code)]
 
+mod contexts;
 mod decision;
 mod editor;
 mod exec;
@@ -18,10 +19,11 @@ use graphfuse_sys::{CUgraph, driver};
 
 use crate::cuda::{Lowering, keep_alive};
 use crate::{Device, Error, Report, Result};
-use decision::Decision;
+use decision::decide;
 use editor::{DriverEditor, Work};
 pub use exec::CapturedExec;
 pub(crate) use read::read;
+use read::read_with;
 use rewrite::Rewrite;
 
 /// A CUDA graph from elsewhere: captured by PyTorch, CuPy or cudarc, or built with the driver's calls.
@@ -70,8 +72,8 @@ impl CapturedGraph {
     /// What the graph holds, and what [`optimise`](Self::optimise) would do. It changes and runs nothing.
     pub fn inspect(&self) -> Result<Report> {
         // SAFETY: `from_raw` was promised a live graph.
-        let reading = unsafe { read(self.raw) }?;
-        Ok(Decision::new(&reading, Passes::ALL, false)?.report(reading.input))
+        let reading = unsafe { read_with(self.raw, true) }?;
+        Ok(decide(&reading, Passes::ALL, false)?.report(reading.input))
     }
 
     /// Rewrites the graph in place, so that instances made from now on are faster and leave the same
@@ -85,10 +87,11 @@ impl CapturedGraph {
     /// an error, the graph does what it did before.
     #[doc(alias = "optimize")]
     pub fn optimise(&mut self) -> Result<Report> {
-        // SAFETY: `from_raw` was promised a live graph, and these are its bodies and nodes.
-        let (reading, mut editor) =
-            unsafe { (read(self.raw)?, DriverEditor::new(Lowering::Fastest)?) };
-        let decision = Decision::new(&reading, Passes::ALL, false)?;
+        // SAFETY: `from_raw` was promised a live graph.
+        let reading = unsafe { read_with(self.raw, true) }?;
+        // SAFETY: it gets only that graph's bodies and nodes.
+        let mut editor = unsafe { DriverEditor::new(Lowering::Fastest, &reading) }?;
+        let decision = decide(&reading, Passes::ALL, false)?;
         let (handles, plan) = (&reading.handles, &reading.input.plan);
         let rewrite = Rewrite::prepare(&mut editor, handles, plan, &decision.optimised)?;
         // A child holds its own tables, since it can be cloned without its parent.

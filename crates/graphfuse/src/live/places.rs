@@ -9,7 +9,7 @@ use graphfuse_plan::Region;
 use graphfuse_plan::graph::Place;
 use graphfuse_sys::*;
 
-use crate::cuda::{Block, Context};
+use crate::cuda::{Block, Context, HostMappings};
 use crate::{Device, Result};
 
 /// Asks the driver once for each allocation.
@@ -19,6 +19,7 @@ pub(super) struct Places {
     known: BTreeMap<u64, (u64, Place)>,
     /// Where each block of physical memory was first seen, if its owner maps it by hand.
     blocks: HashMap<u64, u64>,
+    host: Option<HostMappings>,
     /// Whether two addresses seen so far may be the same byte, which a plan cannot express.
     pub aliased: bool,
 }
@@ -93,6 +94,7 @@ impl Places {
             driver,
             known: BTreeMap::new(),
             blocks: HashMap::new(),
+            host: None,
             aliased: false,
         }
     }
@@ -100,6 +102,13 @@ impl Places {
     /// Drops what freeing and allocating since the last question may have made untrue.
     pub fn refresh(&mut self) {
         self.known.clear();
+        self.host = None;
+    }
+
+    /// Notes an allocation node's memory, which is mapped only while the graph runs.
+    pub fn reserve(&mut self, region: Region) {
+        self.known
+            .insert(region.start(), (region.end(), Place::Unknown));
     }
 
     /// The runs of bytes seen so far, in order. Each lies within one allocation.
@@ -114,6 +123,7 @@ impl Places {
         while end < bytes.end {
             match self.run_from(end) {
                 (further, same) if same == place => end = further,
+                (_, Place::Unmapped) => return Place::Unmapped,
                 _ => return Place::Unknown,
             }
         }
@@ -133,6 +143,13 @@ impl Places {
             _ if pointer.managed != 0 => Place::Managed,
             CU_MEMORYTYPE_HOST => Place::Pinned,
             CU_MEMORYTYPE_DEVICE => self.on_device(&pointer, address)?,
+            _ if self
+                .host
+                .get_or_insert_with(HostMappings::now)
+                .lack(address) =>
+            {
+                return Ok((u64::MAX, Place::Unmapped));
+            }
             _ => return Ok((u64::MAX, Place::Pageable)),
         };
         let Some(run) = pointer.run(address) else {
@@ -146,18 +163,9 @@ impl Places {
     }
 
     fn on_device(&self, pointer: &Pointer, address: u64) -> Result<Place> {
-        let (mut device, mut active) = (0, 0);
-        // SAFETY: the pointers are valid.
-        unsafe {
-            self.driver.cuDeviceGet(&mut device, pointer.ordinal)?;
-            self.driver
-                .cuDevicePrimaryCtxGetState(device, &mut 0, &mut active)?;
-        }
-        // A peer's memory is no reason to open its GPU.
-        if active == 0 {
+        let Some(context) = active_context(self.driver, pointer.ordinal as u32)? else {
             return Ok(Place::Unknown);
-        }
-        let context = context(pointer.ordinal as u32)?;
+        };
         let _entered = context.enter_relaxed()?;
         let ours = Pointer::at(self.driver, address).reachable == address
             && (pointer.context.is_null() || pointer.context == context.raw);
@@ -176,6 +184,17 @@ fn is_variable(pointer: &Pointer, context: &'static Context) -> Result<bool> {
     }
     let ordinary = Block::new(context, 0, &[])?;
     Ok(Pointer::at(context.driver, ordinary.address).shareable != 0)
+}
+
+/// A GPU's primary context, if it is in use. A peer's memory is no reason to open its GPU.
+pub(super) fn active_context(driver: &Driver, ordinal: u32) -> Result<Option<&'static Context>> {
+    let (mut device, mut active) = (0, 0);
+    // SAFETY: the pointers are valid.
+    unsafe {
+        driver.cuDeviceGet(&mut device, ordinal as i32)?;
+        driver.cuDevicePrimaryCtxGetState(device, &mut 0, &mut active)?;
+    }
+    (active != 0).then(|| context(ordinal)).transpose()
 }
 
 pub(super) fn context(ordinal: u32) -> Result<&'static Context> {

@@ -1,21 +1,23 @@
 //! Reading a `CUgraph` into a plan.
 #![allow(unsafe_code)]
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ffi::CStr;
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
 use graphfuse_plan::graph::{
-    Attributes, Condition, Conditional, Edge, EdgeData, Kernel, Kind, MAX_DEPTH, NodePath, Place,
+    Attributes, Batch, Condition, Conditional, Edge, EdgeData, Kernel, Kind, MAX_DEPTH, NodePath,
+    Place,
 };
 use graphfuse_plan::input::Input;
 use graphfuse_plan::rules::Violation;
 use graphfuse_plan::{NodeId, Plan, Region, lift};
 use graphfuse_sys::*;
 
-use super::places::Places;
-use crate::cuda::{nodes_of, refuse_in_callback};
+use super::contexts::Contexts;
+use super::places::{self, Places};
+use crate::cuda::{Entered, OwnKernel, nodes_of, refuse_in_callback};
 use crate::entry::unchecked_fill;
 use crate::{Error, Result};
 
@@ -23,8 +25,7 @@ use crate::{Error, Result};
 pub(crate) struct Reading {
     pub input: Input,
     pub handles: Handles,
-    /// Whether the driver forbids removing its nodes and edges.
-    pub(super) allocates: bool,
+    pub(super) contexts: Contexts,
     pub(super) places: Places,
 }
 
@@ -71,6 +72,15 @@ impl Handles {
 /// # Safety
 /// The graph must be live, and not in use on another thread.
 pub(crate) unsafe fn read(graph: CUgraph) -> Result<Reading> {
+    // SAFETY: passed on to the caller.
+    unsafe { read_with(graph, false) }
+}
+
+/// With `opens_batches`, our own batch kernels are read as the fills and copies that they do.
+///
+/// # Safety
+/// As for [`read`].
+pub(super) unsafe fn read_with(graph: CUgraph, opens_batches: bool) -> Result<Reading> {
     refuse_in_callback()?;
     let driver = driver()?;
     let mut reader = Reader {
@@ -79,17 +89,19 @@ pub(crate) unsafe fn read(graph: CUgraph) -> Result<Reading> {
         names: HashMap::new(),
         within: Vec::new(),
         input: Input::default(),
-        allocates: false,
+        contexts: BTreeSet::new(),
+        opens_batches,
     };
     // SAFETY: passed on to the caller.
     let (plan, handles) = unsafe { reader.graph(graph) }?;
     Ok(Reading {
         input: Input {
             plan,
+            is_captured: true,
             ..reader.input
         },
         handles,
-        allocates: reader.allocates,
+        contexts: Contexts::of(driver, &reader.contexts),
         places: reader.places,
     })
 }
@@ -152,7 +164,9 @@ struct Reader {
     within: Vec<(NodeId, u32)>,
     /// The findings. Its plan stays empty.
     input: Input,
-    allocates: bool,
+    /// Those of the kernels that are not ours.
+    contexts: BTreeSet<CUcontext>,
+    opens_batches: bool,
 }
 
 /// Each method needs its graph or node to be live, and not in use on another thread.
@@ -197,6 +211,7 @@ impl Reader {
                 data,
             });
         }
+        lift::match_frees(&mut plan);
         Ok((
             plan,
             Handles {
@@ -213,7 +228,7 @@ impl Reader {
         // SAFETY: passed on to the caller. Each call is the one for the node's type.
         let kind = unsafe {
             match ask(|it| driver.cuGraphNodeGetType(node, it))? {
-                CU_GRAPH_NODE_TYPE_KERNEL => Kind::Kernel(Arc::new(self.kernel(node)?)),
+                CU_GRAPH_NODE_TYPE_KERNEL => self.kernel(node)?,
                 kind @ (CU_GRAPH_NODE_TYPE_MEMSET | CU_GRAPH_NODE_TYPE_MEMCPY) => {
                     let mut broken = Vec::new();
                     let (kind, from_host) =
@@ -242,13 +257,13 @@ impl Reader {
                     Kind::Conditional(Conditional { condition, bodies })
                 }
                 CU_GRAPH_NODE_TYPE_MEM_ALLOC => {
-                    self.allocates = true;
-                    let params = ask(|it| driver.cuGraphMemAllocNodeGetParams(node, it))?;
-                    Kind::Alloc(Region::linear(params.dptr, params.bytesize as u64))
+                    let params = ask(|it| driver.cuGraphMemAllocNodeGetParams(node, it)).ok();
+                    let region = params.and_then(|it| Region::linear(it.dptr, it.bytesize as u64));
+                    region.inspect(|&region| self.places.reserve(region));
+                    Kind::Alloc(region)
                 }
                 CU_GRAPH_NODE_TYPE_MEM_FREE => {
-                    self.allocates = true;
-                    Kind::Free(None)
+                    lift::free(ask(|it| driver.cuGraphMemFreeNodeGetParams(node, it)).ok())
                 }
                 CU_GRAPH_NODE_TYPE_HOST => Kind::Host(None),
                 CU_GRAPH_NODE_TYPE_EMPTY => Kind::Empty,
@@ -263,7 +278,7 @@ impl Reader {
         Ok((kind, bodies))
     }
 
-    unsafe fn kernel(&mut self, node: CUgraphNode) -> Result<Kernel> {
+    unsafe fn kernel(&mut self, node: CUgraphNode) -> Result<Kind> {
         let driver = self.driver;
         // SAFETY: passed on to the caller.
         let params = ask(|it| unsafe { driver.cuGraphKernelNodeGetParams(node, it) })?;
@@ -283,6 +298,15 @@ impl Reader {
                     name.unwrap_or_default().to_string_lossy().into()
                 }
             });
+        let name = name.clone();
+        if !name.starts_with("graphfuse_") {
+            self.contexts.insert(params.ctx);
+        } else if self.opens_batches
+            // SAFETY: the driver has just given these parameters.
+            && let Some(batch) = unsafe { own_batch(driver, &params) }
+        {
+            return Ok(Kind::Batch(batch));
+        }
         let get = |id| {
             // SAFETY: passed on to the caller. An attribute that the driver lacks reads as zeros.
             ask(|it| unsafe { driver.cuGraphKernelNodeGetAttribute(node, id, it) })
@@ -301,15 +325,37 @@ impl Reader {
                 ..Attributes::default()
             }
         };
-        Ok(Kernel {
-            name: name.clone(),
+        Ok(Kind::Kernel(Arc::new(Kernel {
+            name,
             grid: [params.grid_dim_x, params.grid_dim_y, params.grid_dim_z],
             block: [params.block_dim_x, params.block_dim_y, params.block_dim_z],
             shared_bytes: params.shared_mem_bytes,
             accesses: None,
             attributes,
-        })
+        })))
     }
+}
+
+/// What the kernel does, if it is one of our batch kernels.
+///
+/// # Safety
+/// `params` must be those of a live kernel node.
+unsafe fn own_batch(driver: &'static Driver, params: &CUDA_KERNEL_NODE_PARAMS) -> Option<Batch> {
+    let entered = Entered::new(driver, params.ctx, false).ok()?;
+    // SAFETY: the pointer is valid.
+    let device = ask(|it| unsafe { entered.cuCtxGetDevice(it) }).ok()? as u32;
+    let context = places::active_context(driver, device).ok()??;
+    let OwnKernel::Batch(which) = context.identify(params.func, params.kern)?.which else {
+        return None;
+    };
+    // SAFETY: the node holds the one argument that each of our kernels takes.
+    let ops = unsafe { context.read_back(which, params.kernel_params.as_ref()?.cast()) }?;
+    let (ops, is_lowered) = (ops.into(), true);
+    Some(Batch {
+        ops,
+        device,
+        is_lowered,
+    })
 }
 
 /// `None` before CUDA 13.2, which is the first to give a conditional node's parameters back.
@@ -370,8 +416,7 @@ unsafe fn transfer(
         let regions = side.regions(extent).unwrap_or_default();
         if let Some((first, last)) = regions.first().zip(regions.last()) {
             side.place = match places.of(first.start()..last.end()) {
-                // An allocation node's memory, or any other that is not mapped now.
-                Place::Pageable if memory == CU_MEMORYTYPE_DEVICE => Place::Unknown,
+                Place::Pageable if memory == CU_MEMORYTYPE_DEVICE => Place::Unmapped,
                 place => place,
             };
         }

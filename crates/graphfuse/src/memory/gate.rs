@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Condvar, Mutex, PoisonError};
 
+use crate::interrupt::poll_until;
 use crate::{Error, ErrorKind, Result, lock};
 
 /// A lock with no guard, so that holding thousands allocates nothing. It holds its owner's id.
@@ -33,7 +34,9 @@ impl Gate {
             Err(_) => {
                 // The owner may be waiting for this very callback.
                 crate::cuda::refuse_in_callback()?;
-                self.wait(me);
+                if !poll_until(|| Ok(self.0.compare_exchange(0, me, SeqCst, SeqCst).is_ok()))? {
+                    self.wait(me);
+                }
                 Ok(())
             }
         }

@@ -10,7 +10,7 @@ use crate::cuda::Sweep;
 use crate::memory::Window;
 use crate::{Buffer, CUDA_MEMSET_NODE_PARAMS, CopyParams, Device, Error, Result, check};
 
-/// Finding conflicts on the GPU compares every pair of entries.
+/// To find conflicts, the GPU looks each entry up in a tree of each 1,024 before it.
 const MAX_ORDERED: usize = 1 << 16;
 const MAX_UNORDERED: usize = 1 << 22;
 
@@ -75,8 +75,7 @@ impl TableBuilder {
         self
     }
 
-    /// Skips the search for entries that depend on one another, whose cost grows with the square of
-    /// the count, and raises the capacity's limit to 4,194,304.
+    /// Skips the search for entries that depend on one another, and raises the capacity's limit to 4,194,304.
     ///
     /// Where one entry writes bytes that another touches, the bytes that result are unspecified.
     pub fn unordered(mut self) -> Self {

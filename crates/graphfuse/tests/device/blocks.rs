@@ -8,7 +8,7 @@ use crate::raw::{Captured, handle};
 use crate::{Outcome, cases};
 
 tests! {
-    Both: [random_pairs_run_in_order, bad_pairs_in_device_memory_are_skipped, bad_input_is_refused],
+    Both: [random_pairs_run_in_order, bad_pairs_in_device_memory_are_skipped, bad_input_is_refused, many_pairs_run_on_two_streams_at_once, interleaved_layers_are_told_apart],
     Gpu: [a_captured_block_copy_reads_its_pairs_afresh],
 }
 
@@ -59,14 +59,17 @@ impl Cache {
 }
 
 fn random_pairs_run_in_order(device: &Device) -> Outcome {
-    // Blocks, the widest block, and the most pairs: from all pairs tangled to none, and more blocks
-    // than the kernel tells apart.
+    // Blocks, the widest block, and the most pairs: from all pairs tangled to none, in one launch
+    // and in three.
     let shapes = [
         (5, 5000, 40),
         (60, 5000, 20),
         (2, 300_000, 3),
         (400, 300, 300),
         (70_000, 8, 1500),
+        (3000, 8, 1024),
+        (9000, 8, 12_000),
+        (600_000, 2, 20_000),
     ];
     for seed in cases(45) {
         let mut rng = Rng::with_seed(seed);
@@ -151,4 +154,50 @@ fn a_captured_block_copy_reads_its_pairs_afresh(device: &Device) -> Outcome {
     assert!(graph.nodes == 2 && watch.is_alive());
     drop(graph);
     watch.wait_until_dropped(device)
+}
+
+fn many_pairs_run_on_two_streams_at_once(device: &Device) -> Outcome {
+    let mut cache = Cache::new(device, &mut Rng::with_seed(1), 40_000, 8)?;
+    let (mut copy, streams) = (
+        device.block_copy(cache.buffers()?)?,
+        [device.stream()?, device.stream()?],
+    );
+    let mut rng = Rng::with_seed(2);
+    // Each stream keeps to its half of the blocks.
+    let lists = [0, 1, 0, 0, 1, 1].map(|half| {
+        let mut pair = |_| [(); 2].map(|()| 20_000 * half + rng.i64(0..20_000));
+        (half as usize, Vec::from_iter((0..5000).map(&mut pair)))
+    });
+    let uploads = lists
+        .each_ref()
+        .map(|(_, pairs)| device.upload(&[&pairs[..], &[[-1, 0]]].concat()));
+    for ((half, pairs), upload) in lists.iter().zip(uploads) {
+        copy.run_indirect_on(&upload?, &streams[*half])?;
+        cache.expect(pairs);
+    }
+    assert!(cache.pool.download()? == cache.model);
+    assert_eq!(copy.skipped()?.count, 6);
+    Ok(())
+}
+
+fn interleaved_layers_are_told_apart(device: &Device) -> Outcome {
+    let pool = device.upload(&Vec::from_iter(0..60_000u32))?;
+    let layer = |at: usize, width| pool.slice(at..)?.rows(width, 2, 30_000);
+    let mut layers = (0..30_000)
+        .map(|at| layer(at, 1))
+        .collect::<Result<Vec<_>>>()?;
+    device.block_copy(&layers)?.run(&[[0, 1]])?;
+    assert!(
+        pool.download()?
+            .into_iter()
+            .eq((0..30_000).chain(0..30_000))
+    );
+
+    layers[20_000] = layer(20_000, 2)?;
+    let error = device.block_copy(&layers).unwrap_err().to_string();
+    assert!(
+        error.starts_with("layers 20000 and 20001 overlap"),
+        "{error}"
+    );
+    Ok(())
 }

@@ -12,7 +12,7 @@ use crate::{Outcome, cases, raw};
 
 tests! {
     Both: [a_batch_holds_what_its_descriptors_name, a_replay_allocates_nothing, threads_share_buffers_without_tearing],
-    Gpu: [a_launch_in_flight_holds_its_memory, many_rounds_leak_no_device_memory],
+    Gpu: [a_launch_in_flight_holds_its_memory, many_rounds_leak_no_device_memory, a_drop_gives_its_thread_no_context],
 }
 
 struct Counting;
@@ -201,5 +201,29 @@ fn many_rounds_leak_no_device_memory(device: &Device) -> Outcome {
         "{} bytes were lost",
         before - free()?
     );
+    Ok(())
+}
+
+fn a_drop_gives_its_thread_no_context(device: &Device) -> Outcome {
+    let (bytes, mut graph) = (device.alloc::<u8>(8)?, device.graph());
+    let mut batch = device.batch([Entry::zero(&bytes)])?;
+    batch.replay()?;
+    graph.zero(&bytes)?;
+    let things: [Box<dyn Send>; 5] = [
+        Box::new(batch),
+        Box::new(graph.build()?),
+        Box::new(bytes),
+        Box::new(device.stream()?),
+        Box::new(device.event()?),
+    ];
+    for (index, thing) in things.into_iter().enumerate() {
+        let current = raw::Left::Nothing.during(device, || {
+            drop(thing);
+            let mut current = graphfuse_sys::CUcontext::NULL;
+            // SAFETY: the pointer is valid.
+            unsafe { raw::cuda().cuCtxGetCurrent(&mut current) }.map(|()| current)
+        })?;
+        assert!(current.is_null(), "thing {index}");
+    }
     Ok(())
 }

@@ -19,6 +19,7 @@ mod capture;
 #[cfg(feature = "cudarc")]
 mod cudarc;
 mod graphs;
+mod guards;
 mod lifetimes;
 mod live;
 mod memory;
@@ -37,19 +38,23 @@ const MODULES: &[&[Test]] = &[
     graphs::arguments::TESTS,
     graphs::captures::TESTS,
     graphs::control::TESTS,
+    graphs::hopper::TESTS,
     graphs::hosts::TESTS,
     graphs::kernels::TESTS,
     graphs::lifetimes::TESTS,
     graphs::nodes::TESTS,
+    graphs::observers::TESTS,
     graphs::order::TESTS,
     graphs::random::TESTS,
     graphs::relaunches::TESTS,
     graphs::updates::TESTS,
     graphs::values::TESTS,
+    guards::TESTS,
     lifetimes::TESTS,
     live::kinds::TESTS,
     live::memory::TESTS,
     live::random::TESTS,
+    live::reports::TESTS,
     live::updates::TESTS,
     memory::TESTS,
     refusals::TESTS,
@@ -59,11 +64,13 @@ const MODULES: &[&[Test]] = &[
 
 type Outcome = Result<(), Box<dyn std::error::Error>>;
 
-#[derive(PartialEq)]
+#[derive(Clone, Copy, PartialEq)]
 enum On {
     Both,
     Cpu,
     Gpu,
+    /// A GPU of compute capability 9.0 or later.
+    Hopper,
     /// Both, but it takes 12 GiB, so without a GPU only `--ignored` runs it.
     Large,
 }
@@ -99,10 +106,12 @@ fn main() {
             ("cpu", On::Gpu, Ok(Device::cpu())),
             ("cuda", On::Cpu, gpu.clone()),
         ] {
-            if test.on != other {
+            if test.on != other && (test.on, label) != (On::Hopper, "cpu") {
                 let (name, missing) = (
                     test.name.replacen("device", label, 1),
-                    device.is_err() || test.on == On::Large && (gpu.is_err() || quick()),
+                    device.is_err()
+                        || test.on == On::Hopper && !raw::is_hopper()
+                        || test.on == On::Large && (gpu.is_err() || quick()),
                 );
                 trials.push(
                     Trial::test(name, move || Ok((test.run)(&device?)?)).with_ignored_flag(missing),

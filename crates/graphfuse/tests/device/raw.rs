@@ -27,6 +27,13 @@ pub unsafe fn symbol<F: Copy>(name: &str) -> F {
     }
 }
 
+pub fn is_hopper() -> bool {
+    let (mut major, asked) = (0, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+    // SAFETY: the pointer is valid.
+    unsafe { cuda().cuDeviceGetAttribute(&mut major, asked, 0) }.unwrap();
+    major >= 9
+}
+
 pub fn handle(stream: &Stream) -> CUstream {
     CUstream(stream.as_raw().unwrap())
 }
@@ -132,4 +139,50 @@ pub fn stall(stream: &Stream) -> Sender<()> {
         .unwrap();
     }
     sender
+}
+
+pub const BLOCK: usize = 2 << 20;
+
+/// Maps the blocks of physical memory with these numbers `pitch` apart, with nothing mapped around them.
+pub fn map_blocks(numbers: &[usize], pitch: usize) -> u64 {
+    let location = CUmemLocation {
+        type_: CU_MEM_LOCATION_TYPE_DEVICE,
+        id: 0,
+    };
+    let access = CUmemAccessDesc {
+        location,
+        flags: CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+    };
+    // A `CUmemAllocationProp`: pinned, with no handle type, on device 0.
+    let properties: [u64; 4] = [1, 1, 0, 0];
+    let (mut base, mut blocks, bytes) = (0, vec![0; numbers.len()], pitch * (numbers.len() + 2));
+    // SAFETY: these are the signatures of the driver's functions, which graphfuse has no use for.
+    unsafe {
+        type Create = unsafe extern "system" fn(&mut u64, usize, &[u64; 4], u64) -> u32;
+        type Reserve = unsafe extern "system" fn(&mut u64, usize, usize, u64, u64) -> u32;
+        type Map = unsafe extern "system" fn(u64, usize, usize, u64, u64) -> u32;
+        type Allow = unsafe extern "system" fn(u64, usize, &CUmemAccessDesc, usize) -> u32;
+        for block in &mut blocks {
+            assert_eq!(
+                symbol::<Create>("cuMemCreate")(block, BLOCK, &properties, 0),
+                0
+            );
+        }
+        assert_eq!(
+            symbol::<Reserve>("cuMemAddressReserve")(&mut base, bytes, 0, 0, 0),
+            0
+        );
+        base += pitch as u64;
+        for (address, &number) in (base..).step_by(pitch).zip(numbers) {
+            assert_eq!(
+                symbol::<Map>("cuMemMap")(address, BLOCK, 0, blocks[number], 0),
+                0
+            );
+            assert_eq!(
+                symbol::<Allow>("cuMemSetAccess")(address, BLOCK, &access, 1),
+                0
+            );
+        }
+    }
+    base
 }

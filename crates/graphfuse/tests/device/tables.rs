@@ -13,6 +13,7 @@ tests! {
         a_table_sees_what_the_launch_before_it_wrote,
         a_count_over_the_capacity_is_reported,
         a_large_unordered_table_runs_every_entry,
+        large_tables_keep_the_order_of_their_few_conflicts,
         unsafe_regions_are_refused,
     ],
 }
@@ -263,6 +264,67 @@ fn unsafe_regions_are_refused(device: &Device) -> Outcome {
     ] {
         let error = builder.build().unwrap_err();
         assert!(error.to_string().contains(words), "{error}");
+    }
+    Ok(())
+}
+
+/// Cells of a grid in any order, as rows or as columns of two pitches, and a few that come twice.
+fn large_tables_keep_the_order_of_their_few_conflicts(device: &Device) -> Outcome {
+    for (seed, count) in (0..).zip(
+        [17, 300, 1025, 5000, 16_384, 65_536]
+            .into_iter()
+            .flat_map(|it| [it; 4]),
+    ) {
+        let (mut rng, is_copy, height) = (
+            Rng::with_seed(seed),
+            seed % 2 == 1,
+            1 + seed as usize % 4 / 2,
+        );
+        if crate::quick() && count > 5000 {
+            break;
+        }
+        let mut cells = Vec::from_iter((0..2 * count as u64).map(|cell| 8 * cell));
+        rng.shuffle(&mut cells);
+        for _ in 0..count / 50 + 4 {
+            let (to, of) = (rng.usize(..cells.len()), rng.usize(..cells.len()));
+            cells[to] = cells[of] + if to / 2 == of / 2 { 0 } else { rng.u64(..2) };
+        }
+        let line = 16 * count + 64;
+        let mut work = |(value, cell): (u32, &[u64])| {
+            let pitch = line * rng.usize(1..3);
+            match is_copy {
+                true => Work::Copy(CopyParams {
+                    dst_pitch: pitch,
+                    src_pitch: line,
+                    height,
+                    ..copy(cell[0], cell[1], 6)
+                }),
+                false => Work::Fill(CUDA_MEMSET_NODE_PARAMS {
+                    pitch,
+                    height,
+                    ..fill(cell[0], value % 256, 1, 6)
+                }),
+            }
+        };
+        let list = Vec::from_iter((0..).zip(cells.chunks(2)).map(&mut work));
+        let mut expected = noise(&mut rng, 3 * line);
+        let (pool, used) = (device.upload(&expected)?, device.upload(&[count as u32])?);
+        let (mut fills, mut copies) = (Vec::new(), Vec::new());
+        for work in list {
+            match work.at(pool.address()) {
+                Work::Fill(it) => fills.push(it),
+                Work::Copy(it) => copies.push(it),
+            }
+            if is_good(&work, expected.len()) {
+                work.apply(&mut expected);
+            }
+        }
+        let table = match is_copy {
+            true => device.table(&device.upload(&copies)?, &used),
+            false => device.table(&device.upload(&fills)?, &used),
+        };
+        table.write(&pool).build()?.run()?;
+        assert_same(&pool.download()?, &expected, (seed, count));
     }
     Ok(())
 }

@@ -34,6 +34,21 @@ impl Display for Escaped<'_> {
 }
 
 pub(super) fn page(out: &mut String, report: &Report, title: &str) -> fmt::Result {
+    framed(out, title, |out| body(out, report))
+}
+
+pub(super) fn from_fragment(out: &mut String, fragment: &str, title: &str) -> fmt::Result {
+    let (_, body) = fragment.split_once("</style>\n").unwrap_or_default();
+    framed(out, title, |out| {
+        out.write_str(body.strip_suffix("</div>\n").unwrap_or(body))
+    })
+}
+
+fn framed(
+    out: &mut String,
+    title: &str,
+    body: impl FnOnce(&mut String) -> fmt::Result,
+) -> fmt::Result {
     let title = words::printable(title, 240);
     let title = Escaped(&title);
     write!(
@@ -48,7 +63,7 @@ pub(super) fn page(out: &mut String, report: &Report, title: &str) -> fmt::Resul
 <body><main class="graphfuse"><p class="gf-soft">graphfuse · {title}</p>
 "#
     )?;
-    body(out, report)?;
+    body(out)?;
     out.write_str("</main></body></html>\n")
 }
 

@@ -19,7 +19,7 @@ use super::{edited, optimised, options, page, reason};
 use crate::graphs::{barrier, bytes, chain, copy, edges, fill, kernel, tile};
 
 /// The passes' result for `seen`, with the real nodes wherever they kept one.
-fn deceived(real: &Plan, seen: &Plan, options: &Options) -> Optimised {
+pub fn deceived(real: &Plan, seen: &Plan, options: &Options) -> Optimised {
     let mut new = propose(seen, options).unwrap();
     for (node, origin) in new.plan.nodes.iter_mut().zip(&new.map.origins) {
         if let (Origin::Kept(id), []) = (origin, node.kind.bodies()) {
@@ -146,7 +146,7 @@ fn wrong_edges_are_caught() {
         to_port: 0,
         kind: 1,
     };
-    real.add(Kind::MemOps);
+    real.add(Kind::EventWait);
     let good = optimised(&real);
     assert_eq!(good.plan.nodes.len(), 5);
     type Edit = fn(&mut Plan);

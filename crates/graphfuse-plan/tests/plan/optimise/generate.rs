@@ -68,10 +68,10 @@ fn rare_kind(rng: &mut Rng, depth: u32) -> Kind {
         }),
         // The memory is not really apart, which only makes this harder.
         10 | 11 => Kind::Transfer(Transfer::on_device(random_op(rng, &[]), 1)),
-        12 => Kind::Batch(Batch {
-            ops: (0..rng.u8(..4)).map(|_| random_op(rng, &[])).collect(),
-            device: 0,
-        }),
+        12 => Kind::Batch(Batch::new(
+            Vec::from_iter((0..rng.u8(..4)).map(|_| random_op(rng, &[]))),
+            0,
+        )),
         13 => Kind::OpaqueCopy(Arc::new(Opaque {
             bytes: Some(8),
             accesses,

@@ -39,10 +39,10 @@ fn shapes(count: u32) -> Vec<(&'static str, Plan)> {
         .edges
         .extend(edges((1..count).map(|to| (rng.u32(..to), to))));
 
-    // Branches of a barrier and three fills, all between two nodes.
+    // Branches of an event and three fills, all between two nodes.
     let branch = |at: u32| {
         if at.is_multiple_of(4) {
-            barrier()
+            Kind::EventRecord
         } else {
             fill(page(at.into()), 0)
         }
@@ -57,6 +57,13 @@ fn shapes(count: u32) -> Vec<(&'static str, Plan)> {
             (at + 3, count + 1),
         ]));
     }
+
+    // Hundreds of barriers side by side, and then fills that follow them all.
+    let mut joined = unordered((0..count).map(|at| match at < count / 2 {
+        true => barrier(),
+        false => fill(page(at.into()), 0),
+    }));
+    joined.edges = edges((0..count - 1).map(|from| (from, (count / 2).max(from + 1))));
 
     let third = count / 3;
     let mut funnel = unordered((0..count).map(|at| {
@@ -91,6 +98,7 @@ fn shapes(count: u32) -> Vec<(&'static str, Plan)> {
         ("tangle", tangle),
         ("skips", skips),
         ("fan", fan),
+        ("joined", joined),
         ("funnel", funnel),
         ("patches", patches),
         ("inferred", inferred),

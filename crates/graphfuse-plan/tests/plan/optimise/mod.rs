@@ -2,13 +2,14 @@
 
 mod checker;
 mod cost;
-mod generate;
+pub mod generate;
 mod interpret;
 mod large;
 mod passes;
 mod patches;
 mod random;
 mod staying;
+mod watchers;
 
 use std::sync::Arc;
 

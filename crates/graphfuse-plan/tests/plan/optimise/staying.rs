@@ -91,7 +91,7 @@ fn an_edge_keeps_its_data_while_nodes_around_it_fuse() {
 #[test]
 fn a_fill_never_comes_to_wait_for_a_node_that_may_be_waiting_for_it() {
     let mut plan = unordered(
-        [Kind::MemOps]
+        [Kind::SemaphoreWait]
             .into_iter()
             .chain((0..6).map(|at| fill(page(at), 1))),
     );

@@ -1,14 +1,14 @@
 //! Nodes made of another library's handles.
 #![allow(unsafe_code)]
 
-use std::ffi::c_void;
+use std::ffi::{c_char, c_void};
 use std::sync::{Arc, Mutex};
 
-use graphfuse_plan::graph::Kind;
+use graphfuse_plan::graph::{Edge, Kind};
 use graphfuse_plan::{Plan, Source};
 use graphfuse_sys::*;
 
-use crate::cuda::{Context, RawGraph, Retiring, nodes_of};
+use crate::cuda::{Context, RawGraph, Retiring, compiled_cluster, nodes_of};
 use crate::graph::{Payload, Work};
 use crate::memory::{Allocation, Held};
 use crate::{CapturedGraph, Device, Error, Result, live, lock};
@@ -63,16 +63,68 @@ impl Imported {
     }
 
     /// Whether the driver may be asked to put this in place of `old`. It accepts some changes to a
-    /// fill's shape that it then gets wrong: see `Command::can_replace`.
-    pub(super) fn has_fills_of(&self, old: &Self, optimise: bool) -> Result<bool> {
-        // SAFETY: the graph is ours, and locked.
-        let shapes = |graph| Ok(fill_shapes(&unsafe { live::read(graph) }?.input.plan));
+    /// fill's shape that it then gets wrong (see `Command::can_replace`), and keeps a kernel's old
+    /// attributes.
+    pub(super) fn can_replace(
+        &self,
+        old: &Self,
+        context: &Context,
+        optimise: bool,
+    ) -> Result<bool> {
+        let outline = |graph| {
+            // SAFETY: the graph is ours, and locked.
+            let reading = unsafe { live::read(graph) }?;
+            let (plan, mut launches) = (&reading.input.plan, Vec::new());
+            reading.handles.each(&mut |path, node| {
+                if plan
+                    .get(&path)
+                    .is_some_and(|it| matches!(it.kind, Kind::Kernel(_)))
+                {
+                    // SAFETY: it is a kernel node of that graph.
+                    launches.push(unsafe { attributes(context, node) });
+                }
+            });
+            Ok((fill_shapes(plan), launches, edges(plan)))
+        };
         let (new, old) = (
-            self.with_graph(optimise, shapes)?,
-            old.with_graph(optimise, shapes)?,
+            self.with_graph(optimise, outline)?,
+            old.with_graph(optimise, outline)?,
         );
-        Ok(new == old && !new.contains(&None))
+        Ok(new == old && !new.0.contains(&None))
     }
+}
+
+/// The value of every attribute that the driver has, those that this release has no name for too,
+/// and the cluster size that the kernel was compiled with.
+///
+/// # Safety
+/// The node must be a live kernel node.
+unsafe fn attributes(context: &Context, node: CUgraphNode) -> (Vec<[c_char; 64]>, [i32; 3]) {
+    let (driver, mut params) = (context.driver, CUDA_KERNEL_NODE_PARAMS::default());
+    // SAFETY: passed on to the caller. The node keeps its function alive.
+    let cluster = unsafe {
+        _ = driver.cuGraphKernelNodeGetParams(node, &mut params);
+        compiled_cluster(context, params.func, params.kern)
+    };
+    let value = |id| {
+        let mut value = CUlaunchAttributeValue { pad: [0; 64] };
+        // SAFETY: passed on to the caller. Every attribute fits the union, all of which is initialised.
+        unsafe {
+            (driver.cuGraphKernelNodeGetAttribute(node, CUlaunchAttributeID(id), &mut value))
+                .ok()?;
+            Some(value.pad)
+        }
+    };
+    ((1..32).filter_map(value).collect(), cluster)
+}
+
+fn edges(plan: &Plan) -> Vec<Edge> {
+    let inner = plan
+        .nodes
+        .iter()
+        .flat_map(|node| node.kind.bodies())
+        .flat_map(edges);
+    plan.edges.iter().copied().chain(inner).collect()
 }
 
 /// Each fill's element size, row, rows and pitch, where those are known.

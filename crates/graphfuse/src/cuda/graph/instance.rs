@@ -123,6 +123,7 @@ fn spot<'a>(spots: &'a mut [Spot], at: &NodePath) -> Option<&'a mut Spot> {
 
 impl Instance {
     pub fn new(context: &'static Context, view: View<'_>, style: Style) -> Result<Self> {
+        let style = style.fit_for(view);
         let (exec, lowered) = instantiate(context, view, style)?;
         Ok(Self {
             context,
@@ -137,6 +138,7 @@ impl Instance {
 
     /// Follows another view. After an error it still follows the old one.
     pub fn rebuild(&mut self, view: View<'_>) -> Result<()> {
+        self.style = self.style.fit_for(view);
         (self.exec, self.lowered) = instantiate(self.context, view, self.style)?;
         self.outdated.clear();
         self.spoilt = false;
@@ -308,17 +310,18 @@ impl Instance {
             (Payload::Solid(solid), _) => self.change_ops(at, &|| solid.layers[..].into()),
             (Payload::Table(table), _) => self.set_launches(at, Launches::of_table(table)),
             (Payload::Kernel(new), Payload::Kernel(old))
-                if !new.launch.has_attributes_of(&old.launch) =>
+                if !new.launch.has_attributes_of(&old.launch)
+                    || params::function(new).cluster != params::function(old).cluster =>
             {
                 Err(cannot(
                     "change a kernel's cluster, priority or being cooperative",
                 ))
             }
             (Payload::Imported(new), Payload::Imported(old))
-                if !new.has_fills_of(old, self.style.optimise)? =>
+                if !new.can_replace(old, self.context, self.style.optimise)? =>
             {
                 Err(cannot(
-                    "change the number or shapes of a captured graph's fills",
+                    "change a captured graph's edges, its fills' shapes or its kernels' attributes",
                 ))
             }
             (payload, _) => self.set_node(at, payload, node.enabled),

@@ -41,6 +41,13 @@ impl Style {
             exported: false,
         }
     }
+
+    /// A captured graph is optimised on its own, as if nothing could watch it. Only inferred order,
+    /// which makes it a barrier, ensures that.
+    pub(super) fn fit_for(mut self, view: View<'_>) -> Self {
+        self.optimise &= view.infers_all_order();
+        self
+    }
 }
 
 /// What came of lowering, beside the graph.

@@ -44,3 +44,15 @@ extern "C" __global__ void meet(unsigned* arrived) {
 extern "C" __global__ void fault() {
     __trap();
 }
+
+extern "C" __global__ void pause(unsigned cycles) {
+    for (long long start = clock64(); clock64() - start < cycles;) {}
+}
+
+// Each thread waits for the flag, though not for ever, and then reads the last word of its chunk.
+extern "C" __global__ void consume(const volatile unsigned* flag, const volatile unsigned* data, unsigned words, unsigned* seen) {
+    for (long long start = clock64(); !*flag && clock64() - start < 200000000;) {}
+    bool is_set = *flag;
+    __threadfence();
+    seen[threadIdx.x] = is_set ? data[(threadIdx.x + 1) * (size_t)words - 1] : ~0u;
+}

@@ -3,11 +3,13 @@
 pub mod arguments;
 pub mod captures;
 pub mod control;
+pub mod hopper;
 pub mod hosts;
 pub mod kernels;
 mod kit;
 pub mod lifetimes;
 pub mod nodes;
+pub mod observers;
 pub mod order;
 pub mod random;
 pub mod relaunches;

@@ -3,9 +3,9 @@
 use graphfuse::{Access, Device};
 use graphfuse_sys::*;
 
-use super::{Raw, add_child, ask, context, counted, module, nodes, typed, with_kernel};
+use super::{Raw, add_child, ask, counted, module, nodes, typed, with_kernel};
 use crate::model::{Work, assert_same, copy, fill};
-use crate::raw::{cuda, handle};
+use crate::raw::{BLOCK, cuda, handle, map_blocks};
 use crate::{Outcome, cases};
 
 tests! {
@@ -148,55 +148,10 @@ fn constants_are_written_by_the_driver(device: &Device) -> Outcome {
     Ok(())
 }
 
-/// Maps a 2 MiB block for each number, in a row. Equal numbers share a block. It is never freed.
-fn map_blocks(numbers: &[usize]) -> u64 {
-    const BLOCK: usize = 2 << 20;
-    let location = CUmemLocation {
-        type_: CU_MEM_LOCATION_TYPE_DEVICE,
-        id: 0,
-    };
-    let access = CUmemAccessDesc {
-        location,
-        flags: CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
-    };
-    // A `CUmemAllocationProp`: pinned, with no handle type, on device 0.
-    let properties: [u64; 4] = [1, 1, 0, 0];
-    let (mut base, mut blocks, bytes) = (0, [0; 2], BLOCK * numbers.len());
-    context();
-    // SAFETY: these are the signatures of the driver's functions, which graphfuse has no use for.
-    unsafe {
-        type Create = unsafe extern "system" fn(&mut u64, usize, &[u64; 4], u64) -> u32;
-        type Reserve = unsafe extern "system" fn(&mut u64, usize, usize, u64, u64) -> u32;
-        type Map = unsafe extern "system" fn(u64, usize, usize, u64, u64) -> u32;
-        type Allow = unsafe extern "system" fn(u64, usize, &CUmemAccessDesc, usize) -> u32;
-        for block in &mut blocks {
-            assert_eq!(
-                crate::raw::symbol::<Create>("cuMemCreate")(block, BLOCK, &properties, 0),
-                0
-            );
-        }
-        assert_eq!(
-            crate::raw::symbol::<Reserve>("cuMemAddressReserve")(&mut base, bytes, 0, 0, 0),
-            0
-        );
-        for (address, &number) in (base..).step_by(BLOCK).zip(numbers) {
-            assert_eq!(
-                crate::raw::symbol::<Map>("cuMemMap")(address, BLOCK, 0, blocks[number], 0),
-                0
-            );
-        }
-        assert_eq!(
-            crate::raw::symbol::<Allow>("cuMemSetAccess")(base, bytes, &access, 1),
-            0
-        );
-    }
-    base
-}
-
 fn mapped_memory_is_fused_unless_it_is_mapped_twice(device: &Device) -> Outcome {
     let out = device.alloc::<u8>(20)?;
     for (numbers, expected) in [([0, 1], vec![7; 20]), ([0, 0], counted(20))] {
-        let (base, mut raw) = (map_blocks(&numbers), Raw::new());
+        let (base, mut raw) = (map_blocks(&numbers, BLOCK), Raw::new());
         raw.work(Work::Fill(fill(base, 7, 1, 4 << 20)));
         raw.count_up(base, 20);
         raw.work(Work::Copy(copy(out.address(), base + (2 << 20), 20)));

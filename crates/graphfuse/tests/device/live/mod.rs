@@ -3,6 +3,7 @@
 pub mod kinds;
 pub mod memory;
 pub mod random;
+pub mod reports;
 pub mod updates;
 
 use std::ffi::{CStr, c_void};

@@ -7,10 +7,12 @@ use super::{Raw, add, add_child, counted, transfer_node, typed, with_kernel};
 use crate::Outcome;
 use crate::lifetimes::watched;
 use crate::model::{Work, copy, fill};
+use crate::raw::cuda;
 use crate::raw::{Captured, handle, stall};
 
 tests! {
     Both: [a_null_graph_is_refused],
+    Hopper: [a_kernel_compiled_for_other_clusters_takes_effect],
     Gpu: [
         fused_nodes_are_updated_without_instantiating_again,
         an_update_may_undo_a_rewrite,
@@ -164,4 +166,38 @@ fn an_instance_holds_the_memory_of_its_updates(device: &Device) -> Outcome {
     drop(stalled);
     assert_eq!(bytes.download()?, [counted(32), vec![9; 32]].concat());
     watch.wait_until_dropped(device)
+}
+
+fn a_kernel_compiled_for_other_clusters_takes_effect(device: &Device) -> Outcome {
+    const PTX: &str = concat!(include_str!("../graphs/hopper.ptx"), "\0");
+    let (x, mut raw) = (device.alloc::<u32>(4)?, Raw::new());
+    // SAFETY: the text ends in a zero.
+    let module = super::ask(|it| unsafe { cuda().cuModuleLoadData(it, PTX.as_ptr().cast()) });
+    let with_ranks = |name: &std::ffi::CStr, user: &mut dyn FnMut(CUgraphNodeParams)| {
+        with_kernel(c"mix", [x.address(), 0, 0], |mut params| {
+            // SAFETY: this is the member in use, and the module is never unloaded.
+            let kernel = unsafe { &mut params.params.kernel };
+            // SAFETY: as above.
+            kernel.func =
+                super::ask(|it| unsafe { cuda().cuModuleGetFunction(it, module, name.as_ptr()) });
+            (kernel.grid_dim_x, kernel.block_dim_x) = (4, 1);
+            user(params);
+        })
+    };
+    with_ranks(c"cluster_ranks", &mut |params| _ = raw.then(params));
+    let node = raw.last.unwrap();
+    let mut exec = raw.into_exec(device)?;
+    for (name, expected) in [
+        (c"ranks_of_two", [20, 21, 20, 21]),
+        (c"ranks_of_four", [40, 41, 42, 43]),
+        (c"cluster_ranks", [10; 4]),
+    ] {
+        with_ranks(name, &mut |params| {
+            // SAFETY: each kernel writes the element of its block.
+            unsafe { exec.set_raw(node.0, (&raw const params).cast()) }.unwrap()
+        });
+        exec.launch()?;
+        assert_eq!(x.download()?, expected, "{name:?}");
+    }
+    Ok(())
 }

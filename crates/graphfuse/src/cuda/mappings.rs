@@ -1,0 +1,41 @@
+//! Telling ordinary host memory from no memory at all, for both of which the driver has one answer.
+
+use std::ops::Range;
+
+/// The addresses that this process can read, in order. Only Linux tells.
+pub(crate) struct HostMappings(Option<Vec<Range<u64>>>);
+
+impl HostMappings {
+    pub fn now() -> Self {
+        let readable = |line: &str| {
+            let (range, _) = line
+                .split_once(' ')
+                .filter(|(_, rights)| rights.starts_with('r'))?;
+            let (start, end) = range.split_once('-')?;
+            Some(u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?)
+        };
+        let text = std::fs::read("/proc/self/maps").ok();
+        Self(text.map(|text| {
+            String::from_utf8_lossy(&text)
+                .lines()
+                .filter_map(readable)
+                .collect()
+        }))
+    }
+
+    /// Whether `address` is known to be none of them.
+    pub fn lack(&self, address: u64) -> bool {
+        self.0.as_ref().is_some_and(|ranges| {
+            let next = ranges.get(ranges.partition_point(|range| range.end <= address));
+            !next.is_some_and(|range| range.contains(&address))
+        })
+    }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn the_heap_is_mapped_and_the_first_page_is_not() {
+    let (byte, mappings) = (Box::new(0u8), HostMappings::now());
+    assert!(!mappings.lack(std::ptr::from_ref(&*byte).addr() as u64));
+    assert!(mappings.lack(8) && mappings.lack(u64::MAX));
+}
