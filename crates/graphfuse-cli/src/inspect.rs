@@ -5,12 +5,13 @@ use std::path::{Path, PathBuf};
 
 use graphfuse_plan::{input, report};
 
+use crate::files::Files;
 use crate::{Failure, say};
 
 /// Explain a plan or a driver's graph dump: what it holds, what would fuse, and what looks wrong
 #[derive(clap::Args)]
 pub struct Args {
-    /// A plan file, or the DOT file from cuGraphDebugDotPrint or PyTorch's debug_dump
+    /// A plan file, or the DOT file from cuGraphDebugDotPrint, PyTorch's debug_dump or to_dot
     file: PathBuf,
     /// Print one JSON object
     #[arg(long)]
@@ -24,22 +25,40 @@ pub fn run(args: Args) -> Result<(), Failure> {
     let Args { file, json, html } = args;
     let input = input::read(&file).map_err(|refusal| Failure::refused(&file, refusal))?;
     let report = report::inspect(input).map_err(|cycle| Failure::at(file.display(), cycle))?;
+    let text = match json {
+        true => report.to_json(),
+        false => report.to_string().trim_end().into(),
+    };
     if let Some(out) = html {
         let place = format!("--html {}", out.display());
-        if same_file(&out, &file) {
+        if out.is_file() && file.is_file() && same_file::is_same_file(&out, &file).unwrap_or(false)
+        {
             let reason = "this is the file being inspected\nhelp: give the page a name of its own";
             return Err(Failure::at(place, reason));
         }
         // A page gets passed around, so it leaves out the folders.
         let title = file.file_name().unwrap_or_default().to_string_lossy();
-        fs::write(&out, report.to_html(&title)).map_err(|error| Failure::at(place, error))?;
+        write_page(&out, &report.to_html(&title), &place)?;
     }
-    match json {
-        true => say(report.to_json()),
-        false => say(report.to_string().trim_end()),
-    }
+    say(text)
 }
 
-fn same_file(a: &Path, b: &Path) -> bool {
-    matches!((a.canonicalize(), b.canonicalize()), (Ok(a), Ok(b)) if a == b)
+/// A link is followed, and a pipe or a device, such as `/dev/stdout`, just takes the bytes.
+fn write_page(out: &Path, page: &str, place: &str) -> Result<(), Failure> {
+    let failed = |error| Failure::at(place, error);
+    if out.is_file() {
+        // Replacing a file would get round its being read-only.
+        fs::File::options().write(true).open(out).map_err(failed)?;
+    }
+    let real = match out.symlink_metadata() {
+        _ if out.starts_with("/dev/fd") || out.starts_with("/dev/stdout") => None,
+        Ok(_) => out.canonicalize().ok().filter(|it| it.is_file()),
+        Err(_) => std::path::absolute(out).ok(),
+    };
+    let Some((folder, name)) = real.as_ref().and_then(|it| it.parent().zip(it.file_name())) else {
+        return fs::write(out, page).map_err(failed);
+    };
+    let mut files = Files::new(folder).map_err(failed)?;
+    files.add(name, |write| write(page.as_bytes()))?;
+    files.commit(|| Ok(()))
 }

@@ -5,6 +5,7 @@ mod bench;
 mod check;
 mod device;
 mod failure;
+mod files;
 mod inspect;
 mod loaded;
 mod run;

@@ -29,36 +29,41 @@ pub fn run(args: Args) -> Result<(), Failure> {
     let destination = args
         .save
         .as_ref()
-        .map(|folder| Destination::new(folder, &plan))
+        .map(|folder| Destination::new(folder, &plan, &args.plan))
         .transpose()?;
     let device = args.device.open()?;
     let Loaded { buffers, mut batch } = Loaded::new(&device, &plan, None)?;
     batch.run()?;
     device.synchronize()?;
-    destination.map_or(Ok(()), |destination| destination.save(&buffers))?;
 
     let (nodes, launches) = (batch.len(), batch.launches()?);
     let bytes = plan
         .ops
         .iter()
         .fold(0u64, |bytes, op| bytes.saturating_add(op.dst().bytes()));
-    if args.json {
-        let mut object = device::object(&device);
-        (object["nodes"], object["launches"], object["bytes"]) =
-            (nodes.into(), launches.into(), bytes.into());
-        return say(object);
-    }
-    say(device::line(&device))?;
-    say(format_args!(
-        "ran {} in {}, and wrote {bytes} bytes",
-        counted(nodes, "node", "nodes"),
-        counted(launches, "launch", "launches")
-    ))?;
-    args.save.map_or(Ok(()), |folder| {
+    let report = || {
+        if args.json {
+            let mut object = device::object(&device);
+            (object["nodes"], object["launches"], object["bytes"]) =
+                (nodes.into(), launches.into(), bytes.into());
+            return say(object);
+        }
+        say(device::line(&device))?;
         say(format_args!(
-            "saved {} in {}",
-            counted(buffers.len(), "buffer", "buffers"),
-            folder.display()
-        ))
-    })
+            "ran {} in {}, and wrote {bytes} bytes",
+            counted(nodes, "node", "nodes"),
+            counted(launches, "launch", "launches")
+        ))?;
+        args.save.as_ref().map_or(Ok(()), |folder| {
+            say(format_args!(
+                "saved {} in {}",
+                counted(buffers.len(), "buffer", "buffers"),
+                folder.display()
+            ))
+        })
+    };
+    match destination {
+        Some(destination) => destination.save(&buffers, report),
+        None => report(),
+    }
 }

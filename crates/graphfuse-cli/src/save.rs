@@ -1,13 +1,14 @@
 //! Writing a plan's buffers to a folder: all of them, or none.
 
-use std::fs::{self, File};
-use std::io::Write;
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use graphfuse::Buffer;
 use graphfuse_plan::file::PlanFile;
+use same_file::is_same_file;
 
 use crate::Failure;
+use crate::files::Files;
 use crate::loaded::by_chunks;
 
 /// Where each buffer will go.
@@ -18,7 +19,7 @@ pub struct Destination {
 
 impl Destination {
     /// Refuses, before anything runs, the names that are not one file in the folder.
-    pub fn new(folder: &Path, plan: &PlanFile) -> Result<Self, Failure> {
+    pub fn new(folder: &Path, plan: &PlanFile, plan_path: &Path) -> Result<Self, Failure> {
         let mut problems = Vec::new();
         if folder.exists() && !folder.is_dir() {
             problems.push(format!(
@@ -39,6 +40,10 @@ impl Destination {
                     "its name is over 251 bytes, too long for a file"
                 } else if folder.join(file).is_dir() {
                     "a folder is in the way of its file"
+                } else if folder.join(file).is_file()
+                    && is_same_file(folder.join(file), plan_path).unwrap_or(false)
+                {
+                    "its file is the plan itself"
                 } else {
                     continue;
                 };
@@ -58,22 +63,23 @@ impl Destination {
         }
     }
 
-    /// Old files are replaced only once all the new ones are whole. A link is replaced, not followed.
-    pub fn save(&self, buffers: &[Buffer<u8>]) -> Result<(), Failure> {
+    /// The files stay only if all are whole and `report` succeeds.
+    pub fn save(
+        &self,
+        buffers: &[Buffer<u8>],
+        report: impl FnOnce() -> Result<(), Failure>,
+    ) -> Result<(), Failure> {
         let failed = |error| Failure::at(format_args!("--save {}", self.folder.display()), error);
         fs::create_dir_all(&self.folder).map_err(failed)?;
-        let staging = tempfile::tempdir_in(&self.folder).map_err(failed)?;
+        let mut files = Files::new(&self.folder).map_err(failed)?;
         for (name, buffer) in self.files.iter().zip(buffers) {
-            let failed = |error| Failure::at(self.folder.join(name).display(), error);
-            // Fails where the file system takes two buffers' names for the same.
-            let mut file = File::create_new(staging.path().join(name)).map_err(failed)?;
-            by_chunks(buffer, |part, host| {
-                part.download_into(host)?;
-                file.write_all(host).map_err(failed)
+            files.add(name, |write| {
+                by_chunks(buffer, |part, host| {
+                    part.download_into(host)?;
+                    write(host)
+                })
             })?;
         }
-        self.files.iter().try_for_each(|name| {
-            fs::rename(staging.path().join(name), self.folder.join(name)).map_err(failed)
-        })
+        files.commit(report)
     }
 }

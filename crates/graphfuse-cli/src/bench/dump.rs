@@ -7,7 +7,8 @@ use graphfuse::{Buffer, Device};
 use graphfuse_plan::Plan;
 use graphfuse_plan::graph::{Kind, Place};
 use graphfuse_plan::input::Input;
-use graphfuse_plan::optimise::{Options, optimise};
+use graphfuse_plan::optimise::Options;
+use graphfuse_plan::report::Decision;
 
 use super::replay::scramble;
 use super::sheet::Sheet;
@@ -73,6 +74,16 @@ fn relocate(plan: &mut Plan, place: &impl Fn(u64) -> u64) {
     }
 }
 
+/// The nodes that a dump does not hold enough of to run.
+fn stand_ins(plan: &Plan) -> usize {
+    let count = |kind: &Kind| match kind {
+        Kind::Transfer(_) | Kind::Batch(_) | Kind::Empty => 0,
+        Kind::Child(body) => stand_ins(body),
+        other => 1 + other.bodies().iter().map(stand_ins).sum::<usize>(),
+    };
+    plan.nodes.iter().map(|node| count(&node.kind)).sum()
+}
+
 pub fn measure(
     device: &Device,
     path: &Path,
@@ -84,8 +95,10 @@ pub fn measure(
                       help: write it with CU_GRAPH_DEBUG_DOT_FLAGS_VERBOSE, as PyTorch's debug_dump does";
         return Err(Failure::at(path.display(), reason));
     }
-    let optimised = optimise(&input.plan, &Options::default())
-        .map_err(|cycle| Failure::at(path.display(), cycle))?;
+    let optimised = Decision::new(&input, Options::default(), None)
+        .map_err(|cycle| Failure::at(path.display(), cycle))?
+        .optimised;
+    let stand_ins = stand_ins(&input.plan);
     let stretches = stretches(&input.plan);
     let allocate = |stretch: &Stretch| {
         let bytes = (stretch.end - stretch.start) as usize;
@@ -128,6 +141,14 @@ pub fn measure(
                 2,
                 device.ordinal().map(|_| optimised.estimate.saved_us()),
             ),
+            ("stand_ins", 0, Some(stand_ins as f64)),
         ],
-    )
+    )?;
+    match stand_ins {
+        0 => Ok(()),
+        count => sheet.note(format!(
+            "a dump holds no code, so stand-ins that do nothing replace its kernels and the like ({count} here). \
+             The real graph takes longer: expect saved_us of it, but not this speedup"
+        )),
+    }
 }

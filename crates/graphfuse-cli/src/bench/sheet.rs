@@ -48,4 +48,15 @@ impl Sheet {
         }
         say(line)
     }
+
+    /// Adds a remark to the last row.
+    pub fn note(&mut self, text: String) -> Result<(), Failure> {
+        if let Some(row) = self.rows.last_mut() {
+            row["note"] = text.as_str().into();
+        }
+        match self.quiet {
+            true => Ok(()),
+            false => say(format_args!("\nnote: {text}")),
+        }
+    }
 }

@@ -13,6 +13,7 @@ pub fn measure(device: &Device, sheet: &mut Sheet) -> Result<(), Failure> {
         (1024, 4096),
         (256, 32 << 10),
         (16_384, 256),
+        (65_536, 256),
         (512, 1 << 20),
     ] {
         let pool = device.alloc::<u8>(2 * count * bytes)?;

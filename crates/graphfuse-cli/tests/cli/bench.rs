@@ -56,3 +56,14 @@ fn a_dump_is_replayed_before_and_after() {
         output.stderr
     );
 }
+
+#[test]
+fn a_replayed_dump_says_that_its_kernels_are_stand_ins() {
+    let dumps = workloads().join("../../graphfuse-plan/tests/plan/dumps");
+    let row = &graphfuse(&dumps, &["bench", "sort_topk.dot", "--json"]).json()["results"][0];
+    assert!(row["stand_ins"] == 34 && row["note"].is_string(), "{row}");
+    for (dump, has_kernels) in [("sort_topk.dot", true), ("kv_block_copy.dot", false)] {
+        let text = graphfuse(&dumps, &["bench", dump]).stdout;
+        assert_eq!(text.contains("not this speedup"), has_kernels, "{text}");
+    }
+}

@@ -106,3 +106,34 @@ fn a_bad_file_is_refused_with_its_place_and_no_page() {
     }
     assert_eq!(graphfuse(folder.path(), &["inspect"]).status, 2);
 }
+
+#[test]
+fn a_dump_is_no_plan_to_run_or_check() {
+    let folder = folder_with(&[("step.dot", DUMP.as_bytes())]);
+    for command in ["run", "check"] {
+        let output = graphfuse(folder.path(), &[command, "step.dot"]);
+        assert!(
+            output.status == 1 && output.stderr.contains("not a plan file"),
+            "{}",
+            output.stderr
+        );
+    }
+}
+
+#[test]
+fn too_many_nodes_for_a_report_are_refused_before_they_are_read() {
+    // None is valid, so reading them would give other errors.
+    let plan = format!(
+        r#"{{"buffers": {{}}, "nodes": [{}0]}}"#,
+        "0,".repeat(1_000_000)
+    );
+    let dump = format!("digraph {}", "shape=".repeat(1_000_001));
+    for text in [plan, dump] {
+        let folder = folder_with(&[("large", text.as_bytes())]);
+        let stderr = graphfuse(folder.path(), &["inspect", "large"]).stderr;
+        assert!(
+            stderr.contains("1,000,001 nodes, but a report takes at most 1,000,000"),
+            "{stderr}"
+        );
+    }
+}

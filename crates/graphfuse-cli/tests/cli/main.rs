@@ -1,6 +1,8 @@
 //! The command, as a user runs it. No GPU is visible to it here.
 
 mod bench;
+#[cfg(target_os = "linux")]
+mod files;
 mod inspect;
 mod run;
 
