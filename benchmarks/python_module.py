@@ -10,7 +10,6 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import graphfuse
 import torch
@@ -64,9 +63,7 @@ def row(name: str, *cells: float) -> None:
     )
 
 
-def workload(path: Path) -> None:
-    dsts, srcs = tensors(json.loads(path.read_text()))
-
+def workload(name: str, dsts: list[torch.Tensor], srcs: list[torch.Tensor]) -> None:
     def prepare() -> graphfuse.Batch:
         batch = graphfuse.Batch().copy(dsts, srcs) if srcs else graphfuse.Batch().zero(dsts)
         batch.run()
@@ -80,7 +77,8 @@ def workload(path: Path) -> None:
     our_host, replay_host, their_host = race(batch.run, batch.replay, foreach, wait=False)
     preparing = statistics.median(sample(prepare, 1, False) for _ in range(5)) / 1000
     cells = ours, theirs, theirs / ours, our_host, their_host, their_host / our_host, replay_host, preparing
-    row(f"`{path.stem}` | {len(dsts)}", *cells)
+    checking = statistics.median(sample(batch._storages.check, 100, False) for _ in range(ROUNDS))
+    row(f"{name} | {len(dsts)}", *cells, checking)
 
 
 def block_copy(name: str, layers: int, shape: tuple[int, ...], pairs: list[tuple[int, int]]) -> None:
@@ -104,10 +102,11 @@ def block_copy(name: str, layers: int, shape: tuple[int, ...], pairs: list[tuple
 def main() -> None:
     print(torch.cuda.get_device_name(), "with PyTorch", torch.__version__, "and Python", sys.version.split()[0])
     print(
-        "\n| workload | tensors | replayed | `_foreach` | ratio | host | `_foreach` | ratio | `replay` | prepare, ms |"
+        "\n| workload | tensors | replayed | foreach | ratio | host | foreach | ratio | replay | prepare | storages |"
     )
     for path in sorted(WORKLOADS.glob("*.json")):
-        workload(path)
+        workload(f"`{path.stem}`", *tensors(json.loads(path.read_text())))
+    workload("4 KiB fills, each in a storage of its own", [torch.empty(1024, device="cuda") for _ in range(1024)], [])
 
     print("\n| block copy | replayed | GB/s | indexing | ratio | host, GPU pairs | host, a list | host, indexing |")
     llama, apart = (2, 512, 16, 8, 128), [(2 * block, 2 * block + 1) for block in range(4096)]
@@ -117,6 +116,9 @@ def main() -> None:
     block_copy("32 layers, a chain of 256", 32, llama, [(block + 1, block) for block in range(256)])
     block_copy("1 layer, 4096 pairs", 1, (2, 8192, 16, 8, 128), apart)
     block_copy("1 layer, a chain of 256", 1, llama, [(block + 1, block) for block in range(256)])
+    for blocks, count in [(65_000, 32_000), (80_000, 32_000), (4_000_000, 32_000), (65_000, 1000), (4_000_000, 1000)]:
+        pairs = torch.randperm(blocks)[: 2 * count].view(count, 2).tolist()
+        block_copy(f"{count:,} pairs among {blocks:,} small blocks", 1, (2, blocks, 128), pairs)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,9 @@
 
 use graphfuse::{Buffer, Device, Entry};
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
 
+use crate::call::call;
 use crate::descriptors::Descriptors;
 use crate::device::{Stream, open};
 use crate::error::Result;
@@ -30,18 +32,38 @@ impl State {
             Some(prepared) => prepared,
             unprepared => {
                 let entries = self.parts.iter().flat_map(Part::entries);
-                unprepared.insert(self.device.batch(entries)?)
+                // Told their number, the library takes no more memory than they need.
+                let left = self.parts.iter().map(|part| part.entries().len()).sum();
+                unprepared.insert(self.device.batch(Counted { entries, left })?)
             }
         })
     }
 }
 
 impl Part {
-    fn entries(&self) -> Box<dyn Iterator<Item = Entry> + '_> {
+    fn entries(&self) -> Box<dyn ExactSizeIterator<Item = Entry> + '_> {
         match self {
             Self::Entries(entries) => Box::new(entries.iter().cloned()),
             Self::Descriptors(descriptors) => Box::new(descriptors.entries()),
         }
+    }
+}
+
+struct Counted<I> {
+    entries: I,
+    left: usize,
+}
+
+impl<I: Iterator> Iterator for Counted<I> {
+    type Item = I::Item;
+
+    fn next(&mut self) -> Option<I::Item> {
+        self.left = self.left.saturating_sub(1);
+        self.entries.next()
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        (self.left, Some(self.left))
     }
 }
 
@@ -74,7 +96,7 @@ impl Batch {
     #[new]
     fn new(py: Python<'_>, device: Option<u32>) -> Result<Self> {
         Ok(Self(Shared::new(State {
-            device: py.detach(|| open(device))?,
+            device: call(py, |_| open(device))?,
             parts: Vec::new(),
             prepared: None,
         })))
@@ -97,10 +119,20 @@ impl Batch {
         })
     }
 
-    fn add(&self, py: Python<'_>, bytes: &[u8], copies: bool, memory: Vec<Rows>) -> Result<()> {
+    fn add(
+        &self,
+        py: Python<'_>,
+        bytes: PyBackedBytes,
+        copies: bool,
+        memory: Vec<Rows>,
+    ) -> Result<()> {
         self.push(py, |device| {
             Descriptors::new(device, bytes, copies, memory).map(Part::Descriptors)
         })
+    }
+
+    fn fence(&self, py: Python<'_>) -> Result<()> {
+        self.push(py, |_| Ok(Part::Entries(vec![Entry::fence()])))
     }
 
     fn launches(&self, py: Python<'_>) -> Result<usize> {

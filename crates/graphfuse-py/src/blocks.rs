@@ -3,6 +3,7 @@
 use graphfuse::Buffer;
 use pyo3::prelude::*;
 
+use crate::call::call;
 use crate::device::{Stream, open};
 use crate::error::Result;
 use crate::rows::Rows;
@@ -14,14 +15,14 @@ pub(crate) struct BlockCopy(Shared<State>);
 struct State {
     copy: graphfuse::BlockCopy,
     /// The last pairs on the GPU. Callers reuse one array, and wrapping it costs more than a launch.
-    pairs: Option<Buffer<u8>>,
+    pairs: Option<(usize, Buffer<u8>)>,
 }
 
 #[pymethods]
 impl BlockCopy {
     #[new]
     fn new(py: Python<'_>, device: Option<u32>, layers: Vec<Rows>) -> Result<Self> {
-        py.detach(|| -> Result<_> {
+        call(py, |_| -> Result<_> {
             let device = open(device)?;
             let layers = layers.into_iter().map(|layer| layer.wrap(&device));
             Ok(device.block_copy(layers.collect::<Result<Vec<_>>>()?)?)
@@ -41,21 +42,26 @@ impl BlockCopy {
         })
     }
 
-    /// `pairs` is one row of indices, which have 64 bits if `wide` and else 32.
+    /// `pairs` is one row of indices, which have 64 bits if `wide` and else 32. `storage` tells apart
+    /// owners that can hand an address on while we hold them.
     fn run_indirect(
         &self,
         py: Python<'_>,
         pairs: Rows,
         wide: bool,
+        storage: usize,
         stream: Option<&Stream>,
     ) -> Result<()> {
         self.0.with(py, |State { copy, pairs: last }| {
             let (stream, now) = (Stream::or_default(stream, copy.device())?, pairs.region()?);
             let pairs = match last {
-                Some(last) if (last.address(), last.len() as u64) == (now.start(), now.row()) => {
+                Some((owner, last))
+                    if (*owner, last.address(), last.len() as u64)
+                        == (storage, now.start(), now.row()) =>
+                {
                     last
                 }
-                _ => last.insert(pairs.wrap(copy.device())?),
+                _ => &mut last.insert((storage, pairs.wrap(copy.device())?)).1,
             };
             Ok(match wide {
                 true => copy.run_indirect_on(&pairs.cast::<[i64; 2]>()?, stream),
@@ -65,7 +71,7 @@ impl BlockCopy {
     }
 
     fn skipped(&self, py: Python<'_>) -> Result<(u64, Vec<String>)> {
-        let skipped = self.0.with(py, |state| state.copy.skipped())?;
+        let skipped = self.0.with(py, |state| Ok(state.copy.skipped()?))?;
         let reasons = skipped.reasons.iter().map(ToString::to_string);
         Ok((skipped.count, reasons.collect()))
     }

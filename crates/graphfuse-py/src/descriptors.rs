@@ -4,17 +4,18 @@
 
 use std::fmt::Display;
 
-use graphfuse::{Buffer, CUDA_MEMSET_NODE_PARAMS, CopyParams, Device, Entry, Pod, internal};
+use graphfuse::{Buffer, CUDA_MEMSET_NODE_PARAMS, CopyParams, Device, Entry, internal};
 use graphfuse_plan::rules::{self, Rule, Violation};
 use graphfuse_plan::{Op, Region};
+use pyo3::pybacked::PyBackedBytes;
 
 use crate::error::{Error, Result};
 use crate::rows::Rows;
 
 /// Descriptors that have passed, and the memory that they point into.
 pub(crate) struct Descriptors {
-    fills: Vec<CUDA_MEMSET_NODE_PARAMS>,
-    copies: Vec<CopyParams>,
+    bytes: PyBackedBytes,
+    are_copies: bool,
     _memory: Vec<Buffer<u8>>,
 }
 
@@ -55,7 +56,18 @@ impl Areas {
 
 type Verdict = std::result::Result<(), Violation>;
 
-fn read<T: Pod + Into<Entry>>(bytes: &[u8], memory: &[Rows]) -> Result<Vec<T>> {
+fn entries(bytes: &[u8], are_copies: bool) -> impl ExactSizeIterator<Item = Entry> {
+    let size = match are_copies {
+        true => size_of::<CopyParams>(),
+        false => size_of::<CUDA_MEMSET_NODE_PARAMS>(),
+    };
+    bytes.chunks_exact(size).map(move |bytes| match are_copies {
+        true => bytemuck::pod_read_unaligned::<CopyParams>(bytes).into(),
+        false => bytemuck::pod_read_unaligned::<CUDA_MEMSET_NODE_PARAMS>(bytes).into(),
+    })
+}
+
+fn check(entries: impl Iterator<Item = Entry>, memory: &[Rows]) -> Result<()> {
     let writable = Areas::new(memory.iter().filter(|array| array.is_writable()))?;
     let readable = Areas::new(memory.iter())?;
     let check = |op: Op| {
@@ -64,33 +76,33 @@ fn read<T: Pod + Into<Entry>>(bytes: &[u8], memory: &[Rows]) -> Result<Vec<T>> {
             .map_or(Ok(()), |src| readable.check(src, "src", "array"))?;
         rules::check_apart(&op)
     };
-    let descriptors: Vec<T> = bytemuck::pod_collect_to_vec(bytes);
-    for (index, &descriptor) in descriptors.iter().enumerate() {
+    for (index, entry) in entries.enumerate() {
         let refuse =
             |why: &dyn Display| Error::invalid(format_args!("descriptors[{index}]: {why}"));
-        let op = internal::shape(&descriptor.into()).map_err(|why| refuse(&why))?;
+        let op = internal::shape(&entry).map_err(|why| refuse(&why))?;
         op.map_or(Ok(()), check).map_err(|why| refuse(&why))?;
     }
-    Ok(descriptors)
+    Ok(())
 }
 
 impl Descriptors {
     /// Each of `memory` is one row.
-    pub fn new(device: &Device, bytes: &[u8], copies: bool, memory: Vec<Rows>) -> Result<Self> {
-        let (fills, copies) = match copies {
-            false => (read(bytes, &memory)?, Vec::new()),
-            true => (Vec::new(), read(bytes, &memory)?),
-        };
+    pub fn new(
+        device: &Device,
+        bytes: PyBackedBytes,
+        are_copies: bool,
+        memory: Vec<Rows>,
+    ) -> Result<Self> {
+        check(entries(&bytes, are_copies), &memory)?;
         let memory = memory.into_iter().map(|array| array.wrap(device));
         Ok(Self {
-            fills,
-            copies,
+            bytes,
+            are_copies,
             _memory: memory.collect::<Result<_>>()?,
         })
     }
 
-    pub fn entries(&self) -> impl Iterator<Item = Entry> {
-        let fills = self.fills.iter().map(Entry::from);
-        fills.chain(self.copies.iter().map(Entry::from))
+    pub fn entries(&self) -> impl ExactSizeIterator<Item = Entry> {
+        entries(&self.bytes, self.are_copies)
     }
 }

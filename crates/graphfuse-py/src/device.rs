@@ -9,6 +9,7 @@ use graphfuse::Device;
 use graphfuse_sys::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL;
 use pyo3::prelude::*;
 
+use crate::call::call;
 use crate::error::{Error, Result};
 
 /// The GPUs that have been opened. Opening one only to wait for it would create its context.
@@ -50,7 +51,7 @@ pub(crate) fn device_of(address: u64) -> Result<u32> {
 /// Waits for all of graphfuse's GPU work, and lets go of the arrays that only that work still held.
 #[pyfunction]
 pub(crate) fn synchronize(py: Python<'_>) -> Result<()> {
-    py.detach(|| {
+    call(py, |_| {
         let ordinals = opened().clone();
         ordinals
             .into_iter()
@@ -77,7 +78,7 @@ impl Stream {
 impl Stream {
     #[new]
     fn new(py: Python<'_>, device: u32, handle: usize, owner: Py<PyAny>) -> Result<Self> {
-        py.detach(|| {
+        call(py, |_| {
             let (device, handle) = (open(Some(device))?, with_exposed_provenance_mut(handle));
             // SAFETY: the package passes a stream of this device, and keeps this object past the
             // call that uses it only if `owner` keeps the stream alive.
@@ -88,6 +89,11 @@ impl Stream {
     }
 
     fn synchronize(&self, py: Python<'_>) -> Result<()> {
-        Ok(py.detach(|| self.0.synchronize())?)
+        Ok(call(py, |_| self.0.synchronize())?)
+    }
+
+    /// Makes `later` wait for this stream, unless only one of them is being captured.
+    fn precede(&self, py: Python<'_>, later: &Self) -> Result<()> {
+        Ok(call(py, |_| graphfuse::internal::order(&self.0, &later.0))?)
     }
 }

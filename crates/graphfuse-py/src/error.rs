@@ -24,6 +24,9 @@ impl<T: Into<graphfuse::Error>> From<T> for Error {
 
 impl From<Error> for PyErr {
     fn from(Error(kind, message): Error) -> Self {
+        if let Some(raised) = crate::call::interruption() {
+            return raised;
+        }
         match kind {
             ErrorKind::Invalid => PyValueError::new_err(message),
             ErrorKind::OutOfMemory => PyMemoryError::new_err(message),

@@ -8,6 +8,7 @@ use graphfuse::CapturedGraph;
 use graphfuse_plan::{input, report};
 use pyo3::prelude::*;
 
+use crate::call::call;
 use crate::error::{Error, Result};
 
 #[pyclass(frozen, module = "graphfuse._native")]
@@ -39,7 +40,7 @@ impl Report {
 /// Reports on a live graph and, if `rewrite`, optimises it in place.
 #[pyfunction]
 pub(crate) fn report_graph(py: Python<'_>, handle: usize, rewrite: bool) -> Result<Report> {
-    py.detach(|| {
+    call(py, |_| {
         // SAFETY: the package holds the graph's object during this call. For a bare handle, and for
         // keeping other threads off the graph, it passes the duty on to the user.
         let mut graph =
@@ -55,10 +56,16 @@ pub(crate) fn report_graph(py: Python<'_>, handle: usize, rewrite: bool) -> Resu
 #[pyfunction]
 pub(crate) fn report_file(py: Python<'_>, path: PathBuf) -> Result<Report> {
     let refuse = |reason: String| Error::invalid(format_args!("{}: {reason}", path.display()));
-    py.detach(|| {
+    call(py, |_| {
         let input = input::read(&path).map_err(|refusal| refuse(refusal.0.join("\n")))?;
         report::inspect(input)
             .map(Report)
             .map_err(|cycle| refuse(cycle.to_string()))
     })
+}
+
+/// The page of a report that only its fragment is left of.
+#[pyfunction]
+pub(crate) fn page_of(fragment: &str, title: &str) -> String {
+    report::page_of(fragment, title)
 }

@@ -5,10 +5,11 @@
 //!
 //! Every call into the library releases the GIL first. The library drops an array's owner on any
 //! thread, and PyO3 then only queues the reference for the next thread that holds the GIL. So no
-//! thread waits for the GIL while it holds one of the library's locks, or inside a driver callback.
+//! thread holds the GIL while it waits for one of the library's locks, or needs it in a driver callback.
 
 mod batch;
 mod blocks;
+mod call;
 mod descriptors;
 mod device;
 mod dlpack;
@@ -16,6 +17,7 @@ mod error;
 mod graphs;
 mod rows;
 mod shared;
+mod watch;
 
 #[pyo3::pymodule]
 mod _native {
@@ -23,12 +25,20 @@ mod _native {
     use crate::{
         batch::Batch,
         blocks::BlockCopy,
+        call::{after_fork, before_fork},
         device::{Stream, device_of, synchronize},
         dlpack::read_dlpack,
-        graphs::{report_file, report_graph},
+        graphs::{page_of, report_file, report_graph},
         rows::overlap,
+        watch::Watch,
     };
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_init]
+    fn init(_module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        graphfuse::internal::leave_threads_as_found();
+        Ok(())
+    }
 }

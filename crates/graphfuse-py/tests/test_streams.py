@@ -118,3 +118,41 @@ def test_jax_arrays_as_sources(torch, jax, dtype):
     dst = torch.zeros(100, dtype=getattr(torch, dtype), device="cuda")
     graphfuse.Batch().copy(dst, jax.numpy.arange(100, dtype=dtype) + 1).run()
     assert dst.tolist() == list(range(1, 101))
+
+
+def test_pytorchs_stream_for_any_accelerator(torch):
+    src, dst = torch.zeros(2, 1000, device="cuda")
+    batch = graphfuse.Batch().copy(dst, src)
+    for value, stream in enumerate([torch.accelerator.current_stream(), torch.Stream("cuda")], 1):
+        torch.cuda.synchronize()
+        with stream:
+            torch.cuda._sleep(20_000_000)
+            src.fill_(value)
+        batch.run(stream)
+        stream.synchronize()
+        assert (dst == value).all()
+    with pytest.raises(TypeError, match="not a stream"):
+        batch.run(torch.Stream("cpu"))
+
+
+def test_pairs_keep_their_order_with_their_own_librarys_stream(torch, cupy):
+    layer, pairs = torch.arange(4.0, device="cuda"), cupy.full((1, 2), -1)
+    wanted, idle = cupy.array([(1, 2)]), cupy.full((1, 2), -1)
+    blocks, theirs = graphfuse.BlockCopy(layer), cupy.cuda.Stream(non_blocking=True)
+    for late in (None, torch.cuda.ExternalStream(theirs.ptr), torch.cuda.current_stream()):
+        layer[2] = 2
+        torch.cuda.synchronize()
+        with torch.cuda.stream(late):
+            torch.cuda._sleep(50_000_000)
+        with theirs:
+            pairs[...] = wanted
+            blocks.run(pairs)
+            pairs[...] = idle
+        torch.cuda.synchronize()
+        assert layer[2] == 1
+
+    pairs[...] = cupy.array([(0, 3)])
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        blocks.run(pairs)
+    graph.replay()
+    assert layer[3] == 0

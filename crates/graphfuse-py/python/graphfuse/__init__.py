@@ -11,6 +11,8 @@ Arrays may come from PyTorch, CuPy, NumPy or any library that speaks DLPack, `__
 buffer protocol. Work runs where they are: on their GPU, or on the CPU.
 """
 
+import os
+
 from . import _native
 from ._batch import Batch
 from ._blocks import BlockCopy, Skipped
@@ -32,3 +34,8 @@ __all__ = [
     "optimize",
     "synchronize",
 ]
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_native.before_fork, after_in_parent=_native.after_fork, after_in_child=_native.after_fork
+    )

@@ -5,16 +5,19 @@ No library but NumPy is imported here. If an array is PyTorch's or CuPy's, its m
 
 from __future__ import annotations
 
+import contextlib
 import math
 import sys
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from . import _native
 from ._errors import device_name, invalid, type_name, wrong_type
+from ._records import named_runs
 
 _LEGACY_STREAM = 1
 _DLPACK_HOST = (1, 3)  # Ordinary and pinned.
@@ -22,6 +25,15 @@ _DLPACK_CUDA = (2, 13)  # Ordinary and managed.
 _DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _DLPACK_FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
 _DLPACK_NAMES = {6: "bool"} | {7 + i: f"float8_{name}" for i, name in enumerate(_DLPACK_FLOAT8)}
+
+
+class Storage(NamedTuple):
+    """The bytes of a PyTorch storage, which can change while it is held."""
+
+    start: int
+    size: int
+    used: int
+    """How far into them the tensor reaches."""
 
 
 @dataclass(slots=True)
@@ -39,9 +51,14 @@ class Array:
     """NumPy's or PyTorch's, or only a name."""
     device: int | None
     writable: bool
-    owner: object
+    owner: Any
     library: str | None = None
     """The library whose current stream its work belongs on."""
+    storage: Storage | None = None
+    runs: tuple[tuple[int, int], ...] | None = None
+    """The bytes of an element that its dtype names, unless it names all."""
+    owns_gaps: bool = True
+    """Whether the other bytes are only padding, and not some other view's fields."""
 
     @property
     def is_empty(self) -> bool:
@@ -54,6 +71,13 @@ class Array:
     def require_writable(self) -> None:
         if not self.writable:
             raise invalid(f"{self.name} is read-only", "write to a writable array, such as a copy of this one")
+
+    def require_whole_elements(self) -> None:
+        if not self.owns_gaps:
+            raise invalid(
+                f"{self.name} is a view whose dtype leaves out some bytes of each element",
+                "pass the array that it is a view of",
+            )
 
 
 def read_all(arrays: Any, name: str) -> list[Array]:
@@ -87,6 +111,10 @@ def read(array: Any, name: str) -> Array:
         # Libraries raise each of these for an array on the CPU, or of a dtype that the interface lacks.
         pass
     else:
+        # Such an interface, as JAX's is, neither says when the array is ready nor holds its memory.
+        if hasattr(array, "__dlpack__") and (interface.get("version", 0) < 3 or _is_jax(array)) and not _is_cupy(array):
+            with contextlib.suppress(TypeError, ValueError):
+                return _from_dlpack(array, name)
         return _from_cuda_interface(array, interface, name)
     if (view := _buffer(array)) is not None:
         return _from_numpy(np.asarray(view), name)
@@ -112,6 +140,27 @@ def _not_an_array(value: object, name: str) -> TypeError:
     if value is None:
         fix = "leave it out; a gradient is None before the first backward pass, and after zero_grad(set_to_none=True)"
     return wrong_type(f"{name} is {type_name(value)}, not an array", fix)
+
+
+def _is_cupy(array: object) -> bool:
+    return "cupy" in sys.modules and isinstance(array, sys.modules["cupy"].ndarray)
+
+
+def _is_jax(array: object) -> bool:
+    return "jax" in sys.modules and isinstance(array, sys.modules["jax"].Array)
+
+
+def _root(array: Any) -> Any:
+    """The array that this one is a view of, or itself."""
+    base = getattr(array, "base", None)
+    base = base.obj if isinstance(base, memoryview) else base
+    return _root(base) if hasattr(base, "dtype") else array
+
+
+def _note_gaps(found: Array, array: Any) -> Array:
+    if found.dtype.fields is not None and (runs := named_runs(found.dtype)) is not None:
+        found.runs, found.owns_gaps = runs, getattr(_root(array), "dtype", found.dtype) == found.dtype
+    return found
 
 
 def _buffer(value: Any) -> memoryview | None:
@@ -145,14 +194,15 @@ def _from_torch(tensor: Any, name: str) -> Array:
     # The storage outlives `tensor.data = …`, and holds no autograd graph.
     storage, size, shape = tensor.untyped_storage(), tensor.element_size(), tuple(tensor.shape)
     strides = [stride * size for stride in tensor.stride()]
-    end = (tensor.storage_offset() + 1) * size + sum((count - 1) * step for count, step in zip(shape, strides))
-    if 0 not in shape and end > storage.nbytes():
+    address, offset, nbytes = tensor.data_ptr(), tensor.storage_offset() * size, storage.nbytes()
+    end = offset + size + sum((count - 1) * step for count, step in zip(shape, strides))
+    if 0 not in shape and end > nbytes:
         raise invalid(
-            f"{name} needs {end} bytes, but its storage has been resized to {storage.nbytes()}",
+            f"{name} needs {end} bytes, but its storage has been resized to {nbytes}",
             "pass it while it has its memory",
         )
-    device = tensor.get_device() if tensor.is_cuda else None
-    return Array(name, tensor.data_ptr(), shape, strides, size, tensor.dtype, device, True, storage, "torch")
+    device, state = tensor.get_device() if tensor.is_cuda else None, Storage(address - offset, nbytes, end)
+    return Array(name, address, shape, strides, size, tensor.dtype, device, True, storage, "torch", state)
 
 
 def _from_numpy(array: Any, name: str) -> Array:
@@ -164,7 +214,11 @@ def _from_numpy(array: Any, name: str) -> Array:
     if dtype.names and isinstance(array.base, np.ndarray) and {*dtype.names} < {*(array.base.dtype.names or ())}:
         raise invalid(f"{name} is a view of some fields of a record", "pass each field as an array of its own")
     address, writable = array.__array_interface__["data"][0], array.flags.writeable
-    return Array(name, address, array.shape, array.strides, dtype.itemsize, dtype, None, writable, array)
+    # NumPy does not resize an array that has a weak reference, even when told to check nothing.
+    root = _root(array)
+    owner = array, isinstance(root, np.ndarray) and weakref.ref(root)
+    found = Array(name, address, array.shape, array.strides, dtype.itemsize, dtype, None, writable, owner)
+    return _note_gaps(found, array)
 
 
 def _from_cuda_interface(array: Any, interface: Mapping[str, Any], name: str) -> Array:
@@ -172,12 +226,13 @@ def _from_cuda_interface(array: Any, interface: Mapping[str, Any], name: str) ->
         raise wrong_type(f"{name} is a masked array", "pass its data and its mask as two arrays")
     # The interface has no name for bfloat16 and its like.
     dtype = getattr(array, "dtype", None)
-    dtype = dtype if isinstance(dtype, np.dtype) else np.dtype(interface["typestr"])
+    if not isinstance(dtype, np.dtype):
+        is_record = "V" in interface["typestr"] and any(field[0] for field in interface.get("descr") or [])
+        dtype = np.lib.format.descr_to_dtype(interface["descr"] if is_record else interface["typestr"])
     (address, read_only), shape = interface["data"], tuple(interface["shape"])
     strides = interface.get("strides") or _compact_strides(shape, dtype.itemsize)
     found = Array(name, address, shape, strides, dtype.itemsize, dtype, None, not read_only, array)
-    cupy = sys.modules.get("cupy")
-    if cupy and isinstance(array, cupy.ndarray):
+    if _is_cupy(array):
         found.device, found.library = array.device.id, "cupy"
     elif not found.is_empty:
         try:
@@ -186,7 +241,7 @@ def _from_cuda_interface(array: Any, interface: Mapping[str, Any], name: str) ->
             raise ValueError(f"{name}: {error}") from None
         if interface.get("stream"):
             _native.Stream(found.device, interface["stream"], None).synchronize()
-    return found
+    return _note_gaps(found, array)
 
 
 def _from_dlpack(array: Any, name: str) -> Array:
@@ -214,6 +269,5 @@ def _from_dlpack(array: Any, name: str) -> Array:
     shape = tuple(tensor.shape)
     strides = [stride * size for stride in tensor.strides] if tensor.strides else _compact_strides(shape, size)
     # JAX's arrays never change, which its capsules are too old to say.
-    jax = sys.modules.get("jax")
-    writable = tensor.writable and not (jax and isinstance(array, jax.Array))
+    writable = tensor.writable and not _is_jax(array)
     return Array(name, tensor.address, shape, strides, size, dtype, device, writable, capsule)

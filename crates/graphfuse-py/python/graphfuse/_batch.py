@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -9,15 +11,16 @@ from . import _native
 from ._arrays import Array, common_device, read_all
 from ._buffer import descriptor_bytes
 from ._errors import device_name, invalid, wrong_type
-from ._layout import fills, rows_of, whole
+from ._layout import fills, parts, rows_of, whole
+from ._storages import Storages
 from ._streams import Streams
-from ._values import encode
+from ._values import elements
 
 
 class Batch:
     """Fills and copies that are prepared once, and then run as often as needed.
 
-    `zero`, `fill`, `copy` and `add` only append work, and return the batch so that calls chain. If one raises, the
+    `zero`, `fill`, `copy`, `add` and `fence` only append work, and return the batch so that calls chain. If one raises, the
     batch stays as it was. `run` gives the result of doing all of it in order, in one launch unless some of it depends
     on the rest.
 
@@ -28,7 +31,10 @@ class Batch:
     def __init__(self) -> None:
         self._native: _native.Batch | None = None
         self._streams = Streams(None)
+        self._storages = Storages()
         self._count = 0
+        # By process, since a fork may find one held.
+        self._locks: dict[int, threading.RLock] = {}
 
     def zero(self, arrays: Any) -> Batch:
         """Sets every byte of `arrays` to zero."""
@@ -36,17 +42,9 @@ class Batch:
         return self._fill(found, [bytes(array.itemsize) for array in found])
 
     def fill(self, arrays: Any, value: Any) -> Batch:
-        """Sets every element of `arrays` to `value`: a scalar, one element's bytes, or a list with one for each."""
+        """Sets every element of `arrays` to `value`: a scalar, one element's bytes, or a sequence with one for each."""
         found = read_all(arrays, "arrays")
-        if not isinstance(value, list):
-            value = [value] * len(found)
-        elif len(value) != len(found):
-            raise invalid(f"there are {len(found)} arrays, but {len(value)} values", "pass one value, or one for each")
-        known: dict[tuple[int, Any], bytes] = {}
-        for array, each in zip(found, value):
-            if (id(each), array.dtype) not in known:
-                known[id(each), array.dtype] = encode(each, array)
-        return self._fill(found, [known[id(each), array.dtype] for array, each in zip(found, value)])
+        return self._fill(found, elements(value, found))
 
     def copy(self, dst: Any, src: Any) -> Batch:
         """Copies each of `src` to its partner in `dst`, which has the same shape and dtype."""
@@ -63,7 +61,10 @@ class Batch:
                 continue
             if _native.overlap(written, read):
                 raise invalid(f"{a.name} overlaps {b.name}", "copy through a third array, in two steps")
-            copies.append((written, read))
+            if a.runs is None:
+                copies.append((written, read))
+            for run in a.runs or ():
+                copies += zip(parts(written, a.itemsize, *run), parts(read, a.itemsize, *run))
         return self._append(to + of, len(to), lambda native: native.copy(copies))
 
     def add(self, descriptors: Any, memory: Any) -> Batch:
@@ -77,7 +78,17 @@ class Batch:
         areas = [whole(array) for array in found if not array.is_empty]
         if count and not areas:
             raise invalid("memory is empty", "list the arrays that the descriptors point into")
-        return self._append(found, count, lambda native: native.add(data, are_copies, areas))
+        return self._append(found, count, lambda native: native.add(data, are_copies, areas), numbered=False)
+
+    def fence(self) -> Batch:
+        """Makes all that was appended so far land before anything that is appended later.
+
+        Only an observer that runs meanwhile can tell: a kernel on another stream, another GPU or another process. Put
+        it between data and the flag that announces them. It costs a launch.
+        """
+        if self._native is not None:
+            self._native.fence()
+        return self
 
     def run(self, stream: Any = None) -> None:
         """Does the work. On a GPU it only launches it, or records it if the stream is being captured.
@@ -85,11 +96,13 @@ class Batch:
         The default `stream` is the current one of the arrays' library, PyTorch or CuPy, or else CUDA's default stream.
         """
         if self._native is not None:
+            self._storages.check()
             self._native.run(self._streams.choose(stream))
 
     def replay(self, stream: Any = None) -> None:
         """Like `run`, but as a CUDA graph of its own, which is cheaper to launch from the second call on."""
         if self._native is not None:
+            self._storages.check()
             self._native.replay(self._streams.choose(stream))
 
     @property
@@ -116,22 +129,33 @@ class Batch:
         entries = []
         for array, element in zip(arrays, elements):
             array.require_writable()
-            if not array.is_empty:
-                entries += [*fills(rows_of(array)[0], element)]
+            if array.is_empty:
+                continue
+            rows = rows_of(array)[0]
+            if array.runs is None:
+                entries += [*fills(rows, element)]
+            for start, end in array.runs or ():
+                for part in parts(rows, array.itemsize, start, end):
+                    entries += fills(part, element[start:end])
         return self._append(arrays, len(arrays), lambda native: native.fill(entries))
 
-    def _append(self, arrays: list[Array], count: int, append: Callable[[_native.Batch], None]) -> Batch:
-        if arrays := [array for array in arrays if not array.is_empty]:
-            device = common_device(arrays)
-            if self._native and device != self._streams.device:
-                raise invalid(
-                    f"{arrays[0].name} is on {device_name(device)}, but the batch is on {self.device}",
-                    "move it there, or make a batch for each device",
-                )
-            streams, native = Streams(device, arrays, self._streams), self._native or _native.Batch(device)
-            append(native)
-            self._streams, self._native = streams, native
-        self._count += count
+    def _append(
+        self, arrays: list[Array], count: int, append: Callable[[_native.Batch], None], numbered: bool = True
+    ) -> Batch:
+        """With `numbered`, the arrays belong to the `count` new entries in turn."""
+        with self._locks.setdefault(os.getpid(), threading.RLock()):
+            if used := [array for array in arrays if not array.is_empty]:
+                device = common_device(used)
+                if self._native and device != self._streams.device:
+                    raise invalid(
+                        f"{used[0].name} is on {device_name(device)}, but the batch is on {self.device}",
+                        "move it there, or make a batch for each device",
+                    )
+                streams, native = Streams(device, used, self._streams), self._native or _native.Batch(device)
+                append(native)
+                self._storages.add((it, self._count + at % count if numbered else None) for at, it in enumerate(arrays))
+                self._streams, self._native = streams, native
+            self._count += count
         return self
 
 

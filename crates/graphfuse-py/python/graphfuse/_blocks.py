@@ -15,6 +15,7 @@ from . import _native
 from ._arrays import Array, common_device, is_array, read, read_all
 from ._errors import device_name, invalid, wrong_type
 from ._layout import Rows, describe, rows_of
+from ._storages import Storages
 from ._streams import Streams
 
 _MOST_PIECES = 4096
@@ -53,6 +54,8 @@ class BlockCopy:
                     "check axis, or make a BlockCopy for each size",
                 )
         self._streams = Streams(common_device(arrays), arrays)
+        self._storages = Storages()
+        self._storages.add((array, None) for array in arrays)
         try:
             self._native = _native.BlockCopy(self._streams.device, [piece for _, piece in pieces])
         except ValueError as error:
@@ -70,8 +73,11 @@ class BlockCopy:
         records their values.
 
         Pairs on the GPU are a contiguous `int32` or `int64` array of that shape. They are read when the launch runs,
-        on every replay of a capture too. One that is out of range is left out, and `skipped` reports it.
+        on every replay of a capture too. One that is out of range is left out, and `skipped` reports it. If they
+        are of another library than the layers, and no `stream` is given, the launch keeps its order with that
+        library's current stream too.
         """
+        self._storages.check()
         on = self._streams.choose(stream)
         if isinstance(pairs, list | tuple):
             # NumPy is slow to read a list, so it only gets to say what is wrong with one.
@@ -81,7 +87,14 @@ class BlockCopy:
         if found is None or found.device is None:
             self._native.run_bytes(_host_pairs(pairs), on)
         elif not found.is_empty:
-            self._native.run_indirect(self._gpu_pairs(found), found.itemsize == 8, on)
+            rows, theirs = self._gpu_pairs(found), None
+            if stream is None and found.library and found.library not in self._streams.libraries:
+                theirs = Streams(found.device, [found]).choose(None)
+            if on and theirs and theirs is not on:
+                theirs.precede(on)
+            self._native.run_indirect(rows, found.itemsize == 8, found.owner._cdata if found.storage else 0, on)
+            if on and theirs and theirs is not on:
+                on.precede(theirs)
 
     def skipped(self, stream: Any = None) -> Skipped:
         """Waits for `stream` and for graphfuse's own launches, and tells what was left out since the last call."""
@@ -110,6 +123,7 @@ class BlockCopy:
 def _pieces(layer: Array, axis: int) -> list[Rows]:
     """A layer as runs of bytes, each with a row for every block."""
     layer.require_writable()
+    layer.require_whole_elements()
     shape, strides = list(layer.shape), list(layer.strides)
     if layer.is_empty or not -len(shape) <= axis < len(shape):
         raise invalid(f"{layer.name} has shape {layer.shape}, with no blocks along axis {axis}", "check axis")

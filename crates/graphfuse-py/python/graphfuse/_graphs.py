@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 import json
 import os
 import sys
@@ -15,10 +16,29 @@ from ._errors import invalid, type_name, wrong_type
 _HANDLE_TYPES = ("CUgraph", "cudaGraph_t")
 
 
+@dataclasses.dataclass(frozen=True)
+class _Rendered:
+    """Stands in for the native half of a report that has been pickled."""
+
+    texts: dict[str, str]
+
+    def text(self) -> str:
+        return self.texts["text"]
+
+    def json(self) -> str:
+        return self.texts["json"]
+
+    def fragment(self) -> str:
+        return self.texts["fragment"]
+
+    def page(self, title: str) -> str:
+        return _native.page_of(self.fragment(), title)
+
+
 class Report:
     """What a graph holds, what optimising it gains, what blocks the rest, and what looks wrong.
 
-    Print it for the text. A notebook shows the graph before and after.
+    Print it for the text. A notebook shows the graph before and after. It can be pickled.
     """
 
     nodes: int
@@ -35,7 +55,8 @@ class Report:
     """A message for each likely mistake in the graph."""
 
     def __init__(self, native: _native.Report) -> None:
-        self._native, self.warnings = native, native.warnings()
+        self._native: _native.Report | _Rendered = native
+        self.warnings = native.warnings()
         facts = self.to_dict()
         self.nodes, self.nodes_after, self.edges = facts["nodes"], facts["nodes_after"], facts["edges"]
         self.kinds, self.estimated_saving_us = facts["kinds"], facts["estimated_saving_us"]
@@ -48,6 +69,10 @@ class Report:
     def to_html(self, title: str = "CUDA graph") -> str:
         """A whole page that draws the graph before and after. It has no script and loads nothing."""
         return self._native.page(title)
+
+    def __getstate__(self) -> dict[str, Any]:
+        texts = {name: getattr(self._native, name)() for name in ("text", "json", "fragment")}
+        return self.__dict__ | {"_native": _Rendered(texts)}
 
     def __repr__(self) -> str:
         return self._native.text().rstrip()

@@ -53,6 +53,7 @@ def rows_of(dst: Array, src: Array | None = None) -> tuple[Rows, Rows]:
 
 def whole(array: Array) -> Rows:
     """The bytes of an array that has no gaps."""
+    array.require_whole_elements()
     rows = rows_of(array)[0]
     if rows.rows > 1:
         raise invalid(f"{describe(array)} has gaps", "pass the whole array that it is a view of")
@@ -69,12 +70,18 @@ def fills(dst: Rows, element: bytes) -> Iterator[tuple[Rows, int, int]]:
     if element == element[:grain] * (size // grain):
         yield dst, int.from_bytes(element[:grain], "little"), grain
         return
-    (lines, line_step), (count, step) = sorted([(dst.rows, dst.pitch), (dst.row // size, size)])
-    for offset in range(0, size, grain):
-        value = int.from_bytes(element[offset : offset + grain], "little")
-        for line in range(lines):
-            address = dst.address + offset + line * line_step
-            yield dst._replace(address=address, row=grain, rows=count, pitch=step), value, grain
+    for start in range(0, size, grain):
+        value = int.from_bytes(element[start : start + grain], "little")
+        yield from ((part, value, grain) for part in parts(dst, size, start, start + grain))
+
+
+def parts(rows: Rows, itemsize: int, start: int, end: int) -> Iterator[Rows]:
+    """Bytes `start:end` of every element in `rows`: once for each row, or for each column if those are fewer."""
+    (lines, line_step), (count, step) = sorted(
+        [(rows.rows, rows.pitch), (rows.row // itemsize, itemsize)], key=lambda axis: axis[0]
+    )
+    for line in range(lines):
+        yield rows._replace(address=rows.address + start + line * line_step, row=end - start, rows=count, pitch=step)
 
 
 def describe(array: Array) -> str:

@@ -82,6 +82,9 @@ def _read(stream: Any) -> tuple[int, bool, int]:
         return stream.ptr, getattr(stream, "_foreign_stream_ref", None) is None, stream.device_id
     if cupy and isinstance(stream, getattr(cupy.cuda, "ExternalStream", cupy.cuda.Stream)):
         return stream.ptr, False, stream.device_id
+    if torch and type(stream) is torch.Stream and stream.device.type == "cuda":
+        fields = {name: getattr(stream, name) for name in ("stream_id", "device_index", "device_type")}
+        stream = torch.cuda.Stream(**fields)
     if torch and isinstance(stream, torch.cuda.Stream):
         # PyTorch never destroys its own. It names anybody else's by the handle.
         return stream.cuda_stream, stream.stream_id != stream.cuda_stream, stream.device_index

@@ -1,0 +1,32 @@
+//! Seeing at a glance that none of many storages has moved. Asking PyTorch takes many times as long.
+#![allow(unsafe_code)]
+
+use std::ptr::with_exposed_provenance;
+
+use pyo3::prelude::*;
+
+/// Words of memory, each with its address and the value that it should hold.
+#[pyclass(module = "graphfuse._native")]
+#[derive(Default)]
+pub(crate) struct Watch(Vec<(usize, u64)>);
+
+#[pymethods]
+impl Watch {
+    #[new]
+    fn new() -> Self {
+        Self::default()
+    }
+
+    /// Each address must be aligned, and stay readable for as long as this is asked.
+    fn add(&mut self, words: Vec<(usize, u64)>) {
+        self.0.extend(words);
+    }
+
+    fn is_unchanged(&self) -> bool {
+        // SAFETY: the package holds the objects that these words are fields of.
+        let read = |address| unsafe { with_exposed_provenance::<u64>(address).read_volatile() };
+        self.0
+            .iter()
+            .all(|&(address, value)| read(address) == value)
+    }
+}
