@@ -7,7 +7,7 @@ use std::collections::HashSet;
 
 use crate::graph::{Kernel, Kind, Node};
 use crate::order::{self, Cycle, Links};
-use crate::{Op, Plan, Waves};
+use crate::{Op, Plan, Region, Waves};
 
 /// Every figure that the optimiser decides by. Times are in microseconds.
 #[derive(Clone, Debug, PartialEq)]
@@ -54,8 +54,6 @@ pub struct CostModel {
     pub thin_entries: usize,
     /// The most bytes in an entry of a thin wave.
     pub thin_bytes: u64,
-    /// The only entry of a wave stays a node of the driver's if it has fewer rows than this.
-    pub plain_rows: u64,
     /// A kernel that does nothing, and any node with no figure of its own.
     pub kernel: f64,
     /// What a block adds to its kernel's time.
@@ -112,7 +110,6 @@ impl Default for CostModel {
             serial_entry: 0.5,
             thin_entries: 2,
             thin_bytes: 4 << 10,
-            plain_rows: 1024,
             kernel: 0.785,
             block_latency: 1.1e-3,
             block_work: 8e-4,
@@ -161,6 +158,27 @@ impl Load {
 
 fn blocks(kernel: &Kernel) -> f64 {
     kernel.grid.iter().map(|&size| f64::from(size)).product()
+}
+
+/// The driver spends a block on each row, and gives large or unaligned copies to a copy engine, which
+/// within the device is slower than a kernel.
+fn suits_the_driver(op: &Op) -> bool {
+    let dst = op.dst();
+    let is_aligned = |side: Region| {
+        let rows = if side.rows() > 1 {
+            side.row() | side.pitch()
+        } else {
+            0
+        };
+        (side.start() | rows).is_multiple_of(16)
+    };
+    let aligned = op.sides().all(is_aligned);
+    let few_rows = dst.rows() <= if aligned { 1024 } else { 1536 };
+    match op.src() {
+        None => few_rows || dst.row() >= 4096,
+        Some(_) if aligned && dst.rows() == 1 => dst.bytes() <= 256 << 20,
+        Some(_) => few_rows && dst.bytes() <= 64 << 10,
+    }
 }
 
 impl CostModel {
@@ -268,9 +286,24 @@ impl CostModel {
         op.src().is_none() && dst.is_contiguous() && dst.bytes() <= self.small_fill_bytes
     }
 
+    /// Whether `op`, `alone` in its wave or not, is no slower as the driver's own node than in a kernel,
+    /// as `graphfuse bench --suite shapes` finds. `leaves_device` is asked only where it matters.
+    #[inline]
+    pub fn prefers_driver(
+        &self,
+        op: &Op,
+        alone: bool,
+        leaves_device: impl FnOnce() -> bool,
+    ) -> bool {
+        // A copy engine crosses the bus a tenth faster than a kernel, which pays for a node of its own.
+        let may_cross = op.dst().bytes() >= if alone { 64 << 10 } else { 4 << 20 };
+        let suits_engine = || op.src().is_some() && op.flattened().dst().row() >= 512;
+        alone && suits_the_driver(&op.flattened()) || may_cross && suits_engine() && leaves_device()
+    }
+
     /// `ops` as the launches that a back end makes of them.
     pub(crate) fn batch(&self, ops: &[Op], waves: &Waves) -> Load {
-        let is_plain = |op: &Op| op.flattened().dst().rows() < self.plain_rows;
+        let is_plain = |op: &Op| self.prefers_driver(op, true, || false);
         if let [op] = ops
             && is_plain(op)
             && !self.is_small_fill(op)

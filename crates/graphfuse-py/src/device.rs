@@ -6,7 +6,6 @@ use std::ptr::with_exposed_provenance_mut;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use graphfuse::Device;
-use graphfuse_sys::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL;
 use pyo3::prelude::*;
 
 use crate::call::call;
@@ -30,22 +29,12 @@ pub(crate) fn open(ordinal: Option<u32>) -> Result<Device> {
 /// The GPU whose memory holds `address`.
 #[pyfunction]
 pub(crate) fn device_of(address: u64) -> Result<u32> {
-    let (driver, mut ordinal) = (graphfuse_sys::driver()?, 0u32);
-    // SAFETY: the attribute is a 32-bit integer, and any address may be asked about.
-    unsafe {
-        driver.cuPointerGetAttribute(
-            (&raw mut ordinal).cast(),
-            CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-            address,
-        )
-    }
-    .map_err(|_| {
+    graphfuse::internal::ordinal_of(address)?.ok_or_else(|| {
         Error::invalid(format_args!(
             "its address, {address:#x}, is not memory that CUDA knows\n\
              help: pass an array whose memory has not been freed"
         ))
-    })?;
-    Ok(ordinal)
+    })
 }
 
 /// Waits for all of graphfuse's GPU work, and lets go of the arrays that only that work still held.

@@ -76,9 +76,6 @@ entry_points! {
     cuGraphExecKernelNodeSetParams v2(
         exec: CUgraphExec, node: CUgraphNode, params: *const CUDA_KERNEL_NODE_PARAMS
     );
-    cuGraphExecKernelNodeSetParams_v1 = "cuGraphExecKernelNodeSetParams", 10010 (
-        exec: CUgraphExec, node: CUgraphNode, params: *const CUDA_KERNEL_NODE_PARAMS_v1
-    );
     cuGraphExecMemcpyNodeSetParams(
         exec: CUgraphExec, node: CUgraphNode, params: *const CUDA_MEMCPY3D, ctx: CUcontext
     );

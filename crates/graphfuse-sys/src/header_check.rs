@@ -87,13 +87,6 @@ impl Declarations {
         self.symbols.push((since, symbol));
     }
 
-    /// The header keeps such a form's signature as a type, named after its release.
-    pub fn replaced_function(&mut self, symbol: &str, release: u32, arguments: &[&str]) {
-        let signature = c_function(arguments);
-        let claim = format!("HAS_TYPE(*(PFN_{symbol}_v{release})0, {signature})");
-        self.claims.push((since!(), claim));
-    }
-
     fn all() -> Self {
         let mut all = Self::default();
         for registration in inventory::iter::<Registration> {
@@ -177,7 +170,6 @@ impl Declarations {
 const PRELUDE: &str = "\
 #include <stddef.h>
 #include <cuda.h>
-#include <cudaTypedefs.h>
 #define CLAIM(claim) _Static_assert(claim, #claim)
 #define HAS_TYPE(value, ...) __builtin_types_compatible_p(__typeof__(value), __VA_ARGS__)
 ";
@@ -270,7 +262,7 @@ fn each_kind_of_mistake_is_caught() {
     fn member<'a>(all: &'a mut Declarations, record: &str, index: usize) -> &'a mut Member {
         &mut all.records.get_mut(record).unwrap()[index]
     }
-    let mistakes: [(&str, Mistake); 8] = [
+    let mistakes: [(&str, Mistake); 7] = [
         ("CUDA_SUCCESS", |all| {
             all.constant(since!(), "CUDA_SUCCESS", 1u32)
         }),
@@ -286,9 +278,6 @@ fn each_kind_of_mistake_is_caught() {
         ("cuInit", |all| all.function(since!(), "cuInit", &["i32"])),
         ("cuStreamDestroy", |all| {
             all.function(since!(), "cuStreamDestroy", &["CUstream"])
-        }),
-        ("PFN_cuInit", |all| {
-            all.replaced_function("cuInit", 2000, &["i32"])
         }),
         ("cuCtxSynchronize", |all| {
             all.function(since!(12, 4), "cuCtxSynchronize", &[])

@@ -208,10 +208,9 @@ macro_rules! unions {
 
 /// Methods of `Driver`, and the `Table` of their addresses, which it keeps in the field `$table`.
 /// `cuMemAlloc v2(..)` is the method `cuMemAlloc`, which calls the symbol `cuMemAlloc_v2`.
-/// `name = "symbol", 10010 (..)` is a form that `cuda.h` has replaced, and the release that brought it.
 macro_rules! entry_points {
     ($table:ident: $(
-        $name:ident $($suffix:ident)? $(= $symbol:literal, $release:literal)?
+        $name:ident $($suffix:ident)?
         ($($arg:ident: $ty:ty),*) $(since $major:literal, $minor:literal)?;
     )+) => {
         pub(crate) struct Table {
@@ -225,14 +224,14 @@ macro_rules! entry_points {
             pub(crate) unsafe fn load(library: &'static libloading::Library) -> Self {
                 Self {$(
                     // SAFETY: the field has the signature that `cuda.h` gives this symbol.
-                    $name: unsafe { $crate::library::symbol(library, symbol_name!($name $($suffix)? $($symbol)?)) },
+                    $name: unsafe { $crate::library::symbol(library, symbol_name!($name $($suffix)?)) },
                 )+}
             }
         }
 
         #[allow(unsafe_code, clippy::too_many_arguments)]
         impl $crate::Driver {$(
-            #[doc = concat!("Calls `", symbol_name!($name $($suffix)? $($symbol)?), "`.")]
+            #[doc = concat!("Calls `", symbol_name!($name $($suffix)?), "`.")]
             $(#[doc = concat!("Needs driver ", $major, ".", $minor, ".")])?
             ///
             /// # Safety
@@ -256,11 +255,8 @@ macro_rules! entry_points {
 
         register! { all => $(
             let since = since!($($major, $minor)?);
-            let symbol = symbol_name!($name $($suffix)? $($symbol)?);
-            match [$(Some($release),)? None][0] {
-                None => all.function(since, symbol, &[$(stringify!($ty)),*]),
-                Some(release) => all.replaced_function(symbol, release, &[$(stringify!($ty)),*]),
-            }
+            let symbol = symbol_name!($name $($suffix)?);
+            all.function(since, symbol, &[$(stringify!($ty)),*]);
             $(all.size::<$ty>(since, stringify!($ty));)*
         )+ }
     };
@@ -268,9 +264,6 @@ macro_rules! entry_points {
 
 /// The name that the driver exports.
 macro_rules! symbol_name {
-    ($name:ident $symbol:literal) => {
-        $symbol
-    };
     ($name:ident $($suffix:ident)?) => {
         concat!(stringify!($name) $(, "_", stringify!($suffix))?)
     };

@@ -71,6 +71,7 @@ entry_points! {
         jit_values: *mut *mut c_void, jit_count: u32, options: *mut CUlibraryOption,
         values: *mut *mut c_void, count: u32
     );
+    cuLibraryUnload(library: CUlibrary);
     cuLibraryGetKernel(kernel: *mut CUkernel, library: CUlibrary, name: *const c_char);
 
     cuFuncGetAttribute(value: *mut i32, attribute: CUfunction_attribute, function: CUfunction);

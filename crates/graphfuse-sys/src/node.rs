@@ -18,10 +18,6 @@ entry_points! {
         node: *mut CUgraphNode, graph: CUgraph, after: *const CUgraphNode, count: usize,
         params: *const CUDA_KERNEL_NODE_PARAMS
     );
-    cuGraphAddKernelNode_v1 = "cuGraphAddKernelNode", 10000 (
-        node: *mut CUgraphNode, graph: CUgraph, after: *const CUgraphNode, count: usize,
-        params: *const CUDA_KERNEL_NODE_PARAMS_v1
-    );
     cuGraphKernelNodeGetParams v2(node: CUgraphNode, params: *mut CUDA_KERNEL_NODE_PARAMS);
     cuGraphKernelNodeSetParams v2(node: CUgraphNode, params: *const CUDA_KERNEL_NODE_PARAMS);
     cuGraphKernelNodeGetAttribute(node: CUgraphNode, id: CUkernelNodeAttrID, value: *mut CUkernelNodeAttrValue);

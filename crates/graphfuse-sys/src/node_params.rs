@@ -49,19 +49,6 @@ structs! {
         kern: CUkernel,
         ctx: CUcontext,
     }
-    /// A kernel node, as it was before `kern` and `ctx`.
-    CUDA_KERNEL_NODE_PARAMS_v1 {
-        func: CUfunction,
-        grid_dim_x "gridDimX": u32,
-        grid_dim_y "gridDimY": u32,
-        grid_dim_z "gridDimZ": u32,
-        block_dim_x "blockDimX": u32,
-        block_dim_y "blockDimY": u32,
-        block_dim_z "blockDimZ": u32,
-        shared_mem_bytes "sharedMemBytes": u32,
-        kernel_params "kernelParams": *mut *mut c_void,
-        extra: *mut *mut c_void,
-    }
     /// A copy node, with the context that runs it.
     CUDA_MEMCPY_NODE_PARAMS {
         flags: i32,

@@ -48,21 +48,6 @@ WAVE_KERNELS(lines, LINES, 16)
 WAVE_KERNELS(tiles, TILES, 10)
 WAVE_KERNELS(ragged, RAGGED, 10)
 
-struct PairArgs {
-    Piece entries[2];
-    u32 ends[2];
-    u64 unused;
-};
-
-// One or two small entries, each whole. src/cuda/pair.rs says when.
-KERNEL __launch_bounds__(256) graphfuse_pair(const PairArgs args) {
-    bool second = blockIdx.x >= args.ends[0];
-    const Piece p = second ? Piece(args.entries[1]) : Piece(args.entries[0]);
-    u32 first = (blockIdx.x - (second ? args.ends[0] : 0)) * 4 * 256 + threadIdx.x;
-    if (p.rows == 1) move_bytes<true>(p, first, 256);
-    else move_bytes<false>(p, first, 256);
-}
-
 #define PACKED_KERNEL(words, Record)                                                      \
     KERNEL __launch_bounds__(BLOCK, 16) graphfuse_packed_##words(const PackedArgs args) { \
         auto fetch = [&](u32 i) { return unpack(args, __ldg((const Record *)args.records + i)); }; \

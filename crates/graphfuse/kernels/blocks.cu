@@ -6,7 +6,7 @@
 //
 // Among up to FEW_PAIRS, each thread block finds the tangled ones for itself. All come to the same
 // answer, so none waits for another. Among more, two launches find them for a third.
-// src/blocks/launch.rs mirrors these constants and structs.
+// src/transfer/blocks/launch.rs mirrors these constants and structs.
 
 typedef unsigned char u8;
 typedef unsigned int u32;

@@ -1,4 +1,4 @@
-// Reading a piece from a packed table. src/cuda/packing.rs writes it.
+// Reading a piece from a packed table. src/transfer/gpu/packing.rs writes it.
 
 struct Field {
     u64 least, mask;

@@ -1,7 +1,7 @@
 // Moving the bytes of one piece: a fill or copy small enough for 32-bit sizes.
 //
 // The unit of work is a slot, 16 aligned bytes of the destination. A thread handles UNROLL slots.
-// src/cuda/pieces.rs cuts entries into pieces. Whoever includes this defines BLOCK_SHIFT and UNROLL.
+// src/transfer/gpu/pieces.rs cuts entries into pieces. Whoever includes this defines BLOCK_SHIFT and UNROLL.
 
 typedef unsigned char u8;
 typedef unsigned int u32;
@@ -163,22 +163,6 @@ INLINE void move_ragged(const Piece &p, u32 first, u32 stride) {
             if (mask[u] == 0xffff) store16(to[u], data);
             else store_masked(to[u], data, mask[u]);
         }
-    }
-}
-
-// Bytes `first`, `first + stride` and so on, four of them. It is short, and waits for memory only once.
-template <bool ONE_ROW> INLINE void move_bytes(const Piece &p, u32 first, u32 stride) {
-    const Walk<ONE_ROW> start(p.row, first, stride);
-    Walk<ONE_ROW> walk = start;
-    u32 data[4];
-#pragma unroll
-    for (u32 k = 0; k < 4; k++, walk.next())
-        if (p.src_pitch && walk.within(p.rows)) data[k] = load1(p.src + (u64)walk.r * p.src_pitch + walk.c);
-    walk = start;
-#pragma unroll
-    for (u32 k = 0; k < 4; k++, walk.next()) {
-        u64 to = p.dst + (u64)walk.r * p.dst_pitch + walk.c;
-        if (walk.within(p.rows)) store1(to, p.src_pitch ? data[k] : (u32)(p.src >> (to & 7) * 8));
     }
 }
 

@@ -1,4 +1,4 @@
-// Finding each thread its piece of a wave. src/cuda/wave.rs mirrors the structs.
+// Finding each thread its piece of a wave. src/transfer/gpu/wave.rs mirrors the structs.
 
 // Small blocks that each move 4 KiB keep the memory's accesses closest to address order.
 #define BLOCK_SHIFT 7

@@ -1,6 +1,8 @@
 //! What went wrong, where, and how to mend it.
 
 use std::fmt;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
 
 use graphfuse_plan::room::NoRoom;
 use graphfuse_plan::rules::{Rule, Violation};
@@ -9,7 +11,10 @@ use graphfuse_sys as sys;
 /// The result of a graphfuse call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// A refusal or a failure. Its text names the place, the rule and the fix.
+/// A refusal or a failure. Its [message](Self::message) names the place and the rule, and its
+/// [help](Self::help) the fix. It displays both.
+///
+/// Where the driver or another library failed, that error is its [`source`](std::error::Error::source).
 #[derive(Clone)]
 pub struct Error(Box<Details>);
 
@@ -17,9 +22,17 @@ pub struct Error(Box<Details>);
 struct Details {
     kind: ErrorKind,
     message: String,
+    help: Option<String>,
     entry: Option<usize>,
     broken: Option<(Rule, &'static str)>,
+    /// It is only ever lent, so a panic cannot leave it half changed by us.
+    source: Option<Arc<AssertUnwindSafe<Source>>>,
 }
+
+type Source = Box<dyn std::error::Error + Send + Sync>;
+
+/// What comes between a message and its help, here and in the crates below.
+const HELP: &str = "\nhelp: ";
 
 /// The broad cause of an [`Error`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -37,14 +50,37 @@ pub enum ErrorKind {
     Driver,
     /// A host closure, or a kernel's CPU twin, panicked.
     Panicked,
-    /// It came from the caller's own code, through [`Error::other`].
+    /// It came from the caller's own code, through [`Error::other`] or [`Error::from_source`].
     Other,
 }
 
 impl Error {
-    /// Carries another library's error out of a closure, such as a capture's.
+    /// Carries any text out of a closure, such as a capture's.
     pub fn other(cause: impl fmt::Display) -> Self {
-        Self::plain(ErrorKind::Other, cause.to_string())
+        Self::of(ErrorKind::Other, cause.to_string(), None)
+    }
+
+    /// Carries another library's error out of a closure, and keeps it as the source.
+    ///
+    /// ```
+    /// use std::error::Error;
+    ///
+    /// let error = "x".parse::<u32>().map_err(graphfuse::Error::from_source).unwrap_err();
+    /// assert!(error.source().is_some_and(|it| it.is::<std::num::ParseIntError>()));
+    /// ```
+    pub fn from_source(cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        let cause = cause.into();
+        Self::other(&cause).caused_by(cause)
+    }
+
+    /// What went wrong, and where.
+    pub fn message(&self) -> &str {
+        &self.0.message
+    }
+
+    /// How to mend it, where graphfuse knows.
+    pub fn help(&self) -> Option<&str> {
+        self.0.help.as_deref()
     }
 
     /// The broad cause.
@@ -67,14 +103,33 @@ impl Error {
         self.0.broken.map(|(_, field)| field)
     }
 
+    /// The status of the driver's call that failed.
+    pub(crate) fn status(&self) -> Option<sys::CUresult> {
+        std::error::Error::source(self)?
+            .downcast_ref::<sys::Error>()?
+            .code()
+    }
+
     #[cold]
-    pub(crate) fn plain(kind: ErrorKind, message: String) -> Self {
+    fn of(kind: ErrorKind, message: String, help: Option<String>) -> Self {
         Self(Box::new(Details {
             kind,
             message,
+            help,
             entry: None,
             broken: None,
+            source: None,
         }))
+    }
+
+    /// From a text of the crates below, which may end in its help.
+    #[cold]
+    pub(crate) fn plain(kind: ErrorKind, text: impl fmt::Display) -> Self {
+        let text = text.to_string();
+        match text.rsplit_once(HELP) {
+            Some((message, help)) => Self::new(kind, message, help),
+            None => Self::of(kind, text, None),
+        }
     }
 
     #[cold]
@@ -83,7 +138,7 @@ impl Error {
         problem: impl fmt::Display,
         help: impl fmt::Display,
     ) -> Self {
-        Self::plain(kind, format!("{problem}\nhelp: {help}"))
+        Self::of(kind, problem.to_string(), Some(help.to_string()))
     }
 
     #[cold]
@@ -93,14 +148,20 @@ impl Error {
 
     #[cold]
     pub(crate) fn broken(violation: Violation) -> Self {
-        let mut error = Self::plain(ErrorKind::Invalid, violation.to_string());
+        let mut error = Self::invalid(&violation.problem, &violation.help);
         error.0.broken = Some((violation.rule, violation.field));
         error
     }
 
     #[cold]
-    pub(crate) fn unavailable(cause: &sys::Error) -> Self {
-        Self::plain(ErrorKind::Unavailable, cause.to_string())
+    pub(crate) fn unavailable(cause: sys::Error) -> Self {
+        Self::plain(ErrorKind::Unavailable, &cause).caused_by(cause)
+    }
+
+    #[cold]
+    pub(crate) fn caused_by(mut self, cause: impl Into<Source>) -> Self {
+        self.0.source = Some(Arc::new(AssertUnwindSafe(cause.into())));
+        self
     }
 
     /// Says where it happened.
@@ -121,37 +182,35 @@ impl Error {
 impl From<sys::Error> for Error {
     #[cold]
     fn from(cause: sys::Error) -> Self {
-        match cause.code() {
-            None => Self::unavailable(&cause),
-            Some(sys::CUDA_ERROR_OUT_OF_MEMORY) => Self::new(
+        let (kind, help) = match cause.code() {
+            None => return Self::unavailable(cause),
+            Some(sys::CUDA_ERROR_OUT_OF_MEMORY) => (
                 ErrorKind::OutOfMemory,
-                cause,
-                "drop buffers, or see in nvidia-smi what else holds memory",
+                Some("drop buffers, or see in nvidia-smi what else holds memory"),
             ),
-            Some(
-                sys::CUDA_ERROR_ILLEGAL_ADDRESS
-                | sys::CUDA_ERROR_MISALIGNED_ADDRESS
-                | sys::CUDA_ERROR_ILLEGAL_INSTRUCTION
-                | sys::CUDA_ERROR_ASSERT
-                | sys::CUDA_ERROR_LAUNCH_FAILED,
-            ) => Self::new(
-                ErrorKind::Driver,
-                cause,
-                "a kernel faulted, and this process can no longer use the GPU; compute-sanitizer shows which",
-            ),
-            Some(sys::CUDA_ERROR_JIT_COMPILATION_DISABLED) => Self::new(
-                ErrorKind::Driver,
-                cause,
-                "graphfuse's kernels are PTX, which the driver compiles: unset CUDA_DISABLE_PTX_JIT and CUDA_DISABLE_JIT",
-            ),
-            Some(sys::CUDA_ERROR_JIT_COMPILER_NOT_FOUND) => Self::new(
-                ErrorKind::Driver,
-                cause,
-                "graphfuse's kernels are PTX, which the driver compiles: install its libnvidia-ptxjitcompiler, or pass that into the container",
-            ),
-            Some(_) => Self::plain(ErrorKind::Driver, cause.to_string()),
-        }
+            Some(status) => (ErrorKind::Driver, help_for(status)),
+        };
+        Self::of(kind, cause.to_string(), help.map(Into::into)).caused_by(cause)
     }
+}
+
+fn help_for(status: sys::CUresult) -> Option<&'static str> {
+    Some(match status {
+        sys::CUDA_ERROR_ILLEGAL_ADDRESS
+        | sys::CUDA_ERROR_MISALIGNED_ADDRESS
+        | sys::CUDA_ERROR_ILLEGAL_INSTRUCTION
+        | sys::CUDA_ERROR_ASSERT
+        | sys::CUDA_ERROR_LAUNCH_FAILED => {
+            "a kernel faulted, and this process can no longer use the GPU; compute-sanitizer shows which"
+        }
+        sys::CUDA_ERROR_JIT_COMPILATION_DISABLED => {
+            "graphfuse's kernels are PTX, which the driver compiles: unset CUDA_DISABLE_PTX_JIT and CUDA_DISABLE_JIT"
+        }
+        sys::CUDA_ERROR_JIT_COMPILER_NOT_FOUND => {
+            "graphfuse's kernels are PTX, which the driver compiles: install its libnvidia-ptxjitcompiler, or pass that into the container"
+        }
+        _ => return None,
+    })
 }
 
 #[doc(hidden)]
@@ -169,13 +228,14 @@ impl From<NoRoom> for Error {
 /// So that one `?` serves code that builds descriptors and runs them.
 impl From<graphfuse_native::Error> for Error {
     fn from(cause: graphfuse_native::Error) -> Self {
-        Self::plain(ErrorKind::Invalid, cause.to_string())
+        Self::plain(ErrorKind::Invalid, &cause).caused_by(cause)
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.message)
+        f.write_str(self.message())?;
+        self.help().map_or(Ok(()), |help| write!(f, "{HELP}{help}"))
     }
 }
 
@@ -186,4 +246,8 @@ impl fmt::Debug for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(&*self.0.source.as_ref()?.0)
+    }
+}

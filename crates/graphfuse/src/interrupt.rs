@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 /// How long work goes on between two questions. Shorter work is never stopped.
 const INTERVAL: Duration = Duration::from_millis(50);
@@ -30,7 +30,7 @@ impl Interrupt {
             return Ok(());
         }
         if should_stop() {
-            return Err(Error::plain(ErrorKind::Other, "interrupted".into()));
+            return Err(Error::other("interrupted"));
         }
         self.0 = Some(Instant::now());
         Ok(())

@@ -20,35 +20,26 @@
 //! # Ok::<(), graphfuse::Error>(())
 //! ```
 
-mod batch;
-mod blocks;
-mod capture;
-mod check;
-mod cpu;
-mod cuda;
+mod captured;
 #[cfg(feature = "cudarc")]
 pub mod cudarc;
 mod device;
-mod entry;
+mod driver;
 mod error;
-mod event;
 mod graph;
 #[doc(hidden)]
 pub mod internal;
 mod interrupt;
 mod kernel;
-mod live;
 mod memory;
+mod mutex;
 mod stream;
-mod table;
+mod transfer;
 
-pub use batch::Batch;
-pub use blocks::{BlockCopy, BlockIndex};
 pub use bytemuck::Pod;
-pub use device::Device;
-pub use entry::{CopyParams, Entry};
+pub use captured::{CapturedExec, CapturedGraph};
+pub use device::{Device, Event};
 pub use error::{Error, ErrorKind, Result};
-pub use event::Event;
 pub use graph::{Executable, Graph, MemOp, Node, Until, Update, Volume};
 #[doc(inline)]
 pub use graphfuse_native as native;
@@ -59,10 +50,11 @@ pub use kernel::{
     Declaration, Dims, In, In2d, InOut, InOut2d, Kernel, Launch, Module, Param, Rows, RowsMut,
     Signature,
 };
-pub use live::{CapturedExec, CapturedGraph};
 pub use memory::{Access, Buffer};
 pub use stream::Stream;
-pub use table::{Descriptor, Skipped, Table, TableBuilder};
+pub use transfer::{
+    Batch, BlockCopy, BlockIndex, CopyParams, Descriptor, Entry, Skipped, Table, TableBuilder,
+};
 
 /// Runs the examples in the manual.
 #[cfg(doctest)]
@@ -82,11 +74,4 @@ mod manual {
     struct Kernels;
     #[doc = include_str!("../../../README.md")]
     struct Readme;
-}
-
-/// Locks a mutex whose contents no panic can leave half changed.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex
-        .lock()
-        .unwrap_or_else(std::sync::PoisonError::into_inner)
 }

@@ -13,7 +13,8 @@ use ::cudarc::driver::{
 };
 use bytemuck::Pod;
 
-use crate::{Access, Buffer, Error, ErrorKind, Result, Stream, lock};
+use crate::mutex::lock;
+use crate::{Access, Buffer, Error, ErrorKind, Result, Stream};
 
 /// A `CudaSlice` that is also a [`Buffer`], with no copy.
 ///
@@ -58,8 +59,8 @@ impl<T: Pod> Shared<T> {
         let stream = known(&theirs)?;
         if theirs.capture_status()? != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE {
             // Freeing it now could invalidate the capture.
-            let context = super::context_of(&stream.device());
-            context.retire(move || drop((slice, stream)));
+            let gpu = stream.device().gpu().expect("it is no CPU");
+            gpu.retire(move || drop((slice, stream)));
             return Err(Error::new(
                 ErrorKind::Busy,
                 "a slice cannot be shared while its stream is being captured",
@@ -143,14 +144,14 @@ impl<T> DevicePtrMut<T> for Shared<T> {
     }
 }
 
-// SAFETY: it passes the slice on.
+// SAFETY: it pushes the slice, for which cudarc upholds the trait's conditions.
 unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b Shared<T>> for LaunchArgs<'a> {
     fn arg(&mut self, shared: &'b Shared<T>) -> &mut Self {
         self.arg(&**shared)
     }
 }
 
-// SAFETY: it passes the slice on.
+// SAFETY: it pushes the slice, for which cudarc upholds the trait's conditions.
 unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b mut Shared<T>> for LaunchArgs<'a> {
     fn arg(&mut self, shared: &'b mut Shared<T>) -> &mut Self {
         self.arg(shared.inner())

@@ -5,13 +5,17 @@ use graphfuse_plan::input::Input;
 use graphfuse_plan::optimise::{Estimate, Passes};
 use graphfuse_plan::{Plan, file, optimise, report};
 
-use super::{Executable, Graph, Level, order};
+use super::builder::Graph;
+use super::executable::Executable;
+use super::level::Level;
+use super::order;
 use crate::{Error, ErrorKind, Report, Result};
 
 /// The allocations that the nodes use, named in the order of their first use.
 fn buffers(level: &Level) -> Vec<file::Buffer> {
     let (mut seen, mut buffers) = (std::collections::HashSet::new(), Vec::new());
-    level.each_allocation(&mut |memory| {
+    level.each_use(&mut |it| {
+        let memory = &it.allocation;
         if memory.bytes > 0 && seen.insert((memory.start, memory.bytes)) {
             buffers.push(file::Buffer {
                 name: format!("buffer{}", buffers.len()),

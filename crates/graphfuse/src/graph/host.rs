@@ -4,29 +4,34 @@
 //! So on a GPU the closure never borrows that memory: it works on a private copy.
 #![allow(unsafe_code)]
 
-use std::ffi::c_void;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::fmt::Display;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use graphfuse_plan::Op;
-use graphfuse_plan::graph::{Accesses, Kind, Place};
+use graphfuse_plan::graph::Place;
 
-use super::{Payload, Work};
-use crate::cuda::{Retiring, as_callback};
-use crate::device::State;
-use crate::kernel::{Arguments, Checked, Reader, Span};
-use crate::{Device, Error, ErrorKind, Result, Signature, cpu, lock};
+use crate::device::{Retiring, State};
+use crate::driver::{HostFunction, Operation};
+use crate::kernel::{Arguments, CheckedArgs, Reader, Span, guarded};
+use crate::mutex::lock;
+use crate::{Device, Error, ErrorKind, Result, Signature, memory};
 
-pub(crate) struct Host {
+pub(super) struct HostNode {
+    closure: Arc<Closure>,
+    /// What the driver calls. `None` on the CPU.
+    function: Option<Retiring<HostFunction>>,
+}
+
+struct Closure {
     state: &'static State,
     arguments: Arguments,
     /// The node, for the message after a panic.
-    pub label: OnceLock<String>,
+    label: OnceLock<String>,
     running: Mutex<Running>,
 }
 
 struct Running {
-    closure: Box<dyn FnMut(Reader<'_>) + Send>,
+    code: Box<dyn FnMut(Reader<'_>) + Send>,
     /// On a GPU, room for a copy of each buffer.
     copies: Vec<Line>,
 }
@@ -40,40 +45,23 @@ fn lines(span: &Span) -> usize {
     span.bytes().div_ceil(size_of::<Line>())
 }
 
-/// Runs users' code where it may neither unwind nor call the driver.
-pub(crate) fn guarded(what: &str, code: impl FnOnce()) -> Result<()> {
-    as_callback(|| {
-        catch_unwind(AssertUnwindSafe(code)).map_err(|panic| {
-            let text = panic.downcast_ref::<String>().map(String::as_str);
-            let text = text
-                .or(panic.downcast_ref().copied())
-                .unwrap_or("no message");
-            let problem = format!("{what} panicked: {text}");
-            // Its drop could panic again.
-            std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(panic))));
-            let help = "the graph can run again, but what this launch wrote is incomplete";
-            Error::new(ErrorKind::Panicked, problem, help)
-        })
-    })
-}
-
-impl Work {
-    pub fn host<S: Signature>(
+impl HostNode {
+    /// Its node must hold the memory of `args`.
+    pub fn new<S: Signature>(
         device: &Device,
-        args: S::Args<'_>,
-        declared: bool,
-        mut closure: impl FnMut(S::Views<'_>) + Send + 'static,
+        args: CheckedArgs<'_, '_, S>,
+        mut code: impl FnMut(S::Views<'_>) + Send + 'static,
     ) -> Result<Self> {
-        let args = Checked::<S>::new(device, &args)?;
-        let (arguments, memory) = (Arguments::new(args), args.memory());
-        if let Some(index) = memory.iter().position(|it| it.place != Place::Pinned) {
+        if let Some(index) =
+            (args.uses().iter()).position(|it| it.allocation.place != Place::Pinned)
+        {
             return Err(Error::invalid(
                 format_args!("buffer {index} is device memory, which a host closure cannot see"),
                 "copy it to or from a buffer from alloc_pinned, and pass that",
             ));
         }
-        let mut copies = Vec::new();
-        if device.context().is_some() {
+        let (arguments, mut copies) = (Arguments::new(args), Vec::new());
+        if device.gpu().is_some() {
             let len = arguments.spans().map(|span| lines(&span)).sum();
             copies.try_reserve_exact(len).map_err(|_| {
                 let problem = "the host cannot allocate the closure's copy of its buffers";
@@ -82,43 +70,52 @@ impl Work {
             copies.resize(len, Line([0; 256]));
         }
         // SAFETY: it is only called below, with arguments of `S` that are lent meanwhile.
-        let closure = Box::new(move |reader: Reader<'_>| closure(unsafe { S::views(reader) }));
-        let mut accesses = Accesses::default();
-        args.list(&mut accesses);
-        let kind = Kind::Host(declared.then(|| Arc::new(accesses)));
-        let host = Host {
+        let code = Box::new(move |reader: Reader<'_>| code(unsafe { S::views(reader) }));
+        let closure = Arc::new(Closure {
             state: device.state,
             arguments,
             label: OnceLock::new(),
-            running: Mutex::new(Running { closure, copies }),
-        };
-        let host = Arc::new(Retiring::new(device.context(), host));
-        Ok(Self::new(kind, Payload::Host(host), memory))
+            running: Mutex::new(Running { code, copies }),
+        });
+        let function = device.gpu().map(|gpu| {
+            let closure = closure.clone();
+            // SAFETY: the driver calls it only in a launch of the node, which holds the memory until that
+            // has ended, and for which a slice of it waits.
+            Retiring::new(
+                gpu,
+                HostFunction::new(move || unsafe { closure.run_on_copies() }),
+            )
+        });
+        Ok(Self { closure, function })
     }
-}
 
-impl Host {
+    pub fn set_label(&self, label: impl Display) {
+        self.closure.label.get_or_init(|| label.to_string());
+    }
+
+    pub fn operation(&self, enabled: bool) -> Operation<'_> {
+        Operation::Host(self.function.as_deref().filter(|_| enabled))
+    }
+
     /// # Safety
     /// The node must be the CPU's, and its memory locked.
     pub unsafe fn run_on_cpu(&self) -> Result<()> {
-        let closure = &mut lock(&self.running).closure;
-        guarded("the host closure", || closure(self.arguments.reader()))
+        let code = &mut lock(&self.closure.running).code;
+        guarded("the host closure", || code(self.closure.arguments.reader()))
     }
+}
 
-    /// What the driver calls.
-    ///
+impl Closure {
     /// # Safety
-    /// `host` must point at a live `Host` of a GPU, whose memory is alive and not lent as a slice.
-    pub unsafe extern "C" fn call(host: *mut c_void) {
-        // SAFETY: passed on to the caller.
-        let host = unsafe { &*host.cast::<Self>() };
-        let Running { closure, copies } = &mut *lock(&host.running);
+    /// Its memory must be alive, and not lent as a slice.
+    unsafe fn run_on_copies(&self) {
+        let Running { code, copies } = &mut *lock(&self.running);
         let mut next = copies.as_mut_ptr().expose_provenance();
-        let private = host.arguments.moved(|span| {
+        let private = self.arguments.moved(|span| {
             (span.start, span.pitch) = (next as u64, span.row);
             next += lines(span) * size_of::<Line>();
         });
-        let pairs = || host.arguments.spans().zip(private.spans());
+        let pairs = || self.arguments.spans().zip(private.spans());
         let copy = |dst: Span, src: Span| {
             // Keeps the closures of two graphs out of each other's bytes.
             static COPYING: Mutex<()> = Mutex::new(());
@@ -130,16 +127,16 @@ impl Host {
             {
                 // SAFETY: both sides are live and apart, and no thread has a reference to either. A
                 // GPU may write the pinned side meanwhile, and any bytes are valid.
-                unsafe { cpu::run_here(&op) };
+                unsafe { memory::run_here(&op) };
             }
         };
         pairs().for_each(|(pinned, private)| copy(private, pinned));
-        let outcome = guarded("the host closure", || closure(private.reader()));
+        let outcome = guarded("the host closure", || code(private.reader()));
         (pairs().filter(|(pinned, _)| pinned.writes))
             .for_each(|(pinned, private)| copy(pinned, private));
         if let Err(error) = outcome {
-            let label = host.label.get().map_or("a node", String::as_str);
-            lock(&host.state.panic).get_or_insert(error.at(label));
+            let label = self.label.get().map_or("a node", String::as_str);
+            lock(&self.state.panic).get_or_insert(error.at(label));
         }
     }
 }

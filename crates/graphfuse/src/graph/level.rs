@@ -5,17 +5,21 @@ use std::sync::Arc;
 use graphfuse_plan::NodeId;
 use graphfuse_plan::graph::{Edge, NodePath};
 
-use super::host::Host;
+use super::host::HostNode;
+use super::imported::Imported;
 use super::mem_op::Word;
-use super::volume::Solid;
-use crate::cuda::{Imported, Retiring, Semaphore};
+use super::volume::Copy3d;
+use crate::Event;
+use crate::device::Retiring;
+use crate::driver::Semaphore;
 use crate::kernel::Call;
-use crate::memory::Allocation;
-use crate::{Event, table};
+use crate::memory::{Use, Uses};
+use crate::stream::CpuCode;
+use crate::transfer::SharedTable;
 
 /// One graph, child or body. It runs parallel to a plan.
 #[derive(Clone)]
-pub(crate) struct Level {
+pub(super) struct Level {
     /// What its nodes' handles know it by.
     pub id: u64,
     pub items: Vec<Item>,
@@ -26,27 +30,26 @@ pub(crate) struct Level {
     pub flat: bool,
 }
 
-/// The allocations that one node touches, which are seldom more than four.
-pub(crate) type Memory = smallvec::SmallVec<[Arc<Allocation>; 4]>;
-
 /// It keeps alive all that its node points at, in values that wait for launches in flight.
 #[derive(Clone)]
-pub(crate) struct Item {
+pub(super) struct Item {
     pub payload: Payload,
-    /// Its own, without that of its bodies.
-    pub memory: Memory,
+    /// Its own, without those of its bodies.
+    pub uses: Uses,
     /// Whether its fills and copies run as one kernel, because the driver once refused to update them.
     pub flexible: bool,
 }
 
 #[derive(Clone)]
-pub(crate) enum Payload {
+pub(super) enum Payload {
     /// The plan has them.
     Ops,
-    Solid(Arc<Solid>),
-    Table(Arc<table::Shared>),
+    Copy3d(Arc<Copy3d>),
+    Table(Arc<SharedTable>),
     Kernel(Call),
-    Host(Arc<Retiring<Host>>),
+    /// A kernel or a table that the CPU has captured.
+    Recorded(Arc<dyn CpuCode>),
+    Host(Arc<HostNode>),
     Child(Box<Level>),
     Imported(Arc<Retiring<Imported>>),
     Conditional {
@@ -56,21 +59,21 @@ pub(crate) enum Payload {
     Empty,
     Record(Event),
     Wait(Event),
-    /// Its memory is what it allocates.
+    /// Its use is what it allocates.
     Alloc,
-    /// Its memory is what it frees.
+    /// Its use is what it frees.
     Free,
     MemOps(Vec<Word>),
-    Semaphore(Arc<Retiring<Semaphore>>),
+    Semaphore(Arc<Retiring<Arc<Semaphore>>>),
 }
 
 impl Payload {
     /// What messages call it. An update replaces a node only by one with the same noun.
     pub fn noun(&self) -> &'static str {
         match self {
-            Self::Ops | Self::Solid(_) => "a fill, copy or batch",
+            Self::Ops | Self::Copy3d(_) => "a fill, copy or batch",
             Self::Table(_) => "a table",
-            Self::Kernel(_) => "a kernel",
+            Self::Kernel(_) | Self::Recorded(_) => "a kernel",
             Self::Host(_) => "a host closure",
             Self::Child(_) | Self::Imported(_) => "a child graph or capture",
             Self::Conditional { .. } => "a conditional",
@@ -115,14 +118,18 @@ impl Payload {
 impl Item {
     #[inline(always)]
     pub fn is_flat(&self) -> bool {
-        self.payload.bodies().is_empty() && self.memory.iter().all(|it| it.scratch_of().is_none())
+        self.payload.bodies().is_empty()
+            && self
+                .uses
+                .iter()
+                .all(|it| it.allocation.scratch_of().is_none())
     }
 
-    /// Visits its memory and its bodies'. An allocation may come more than once.
-    pub fn each_allocation<'a>(&'a self, visit: &mut impl FnMut(&'a Arc<Allocation>)) {
-        self.memory.iter().for_each(&mut *visit);
+    /// Visits its uses and its bodies'. An allocation may come more than once.
+    pub fn each_use<'a>(&'a self, visit: &mut impl FnMut(&'a Use)) {
+        self.uses.iter().for_each(&mut *visit);
         for body in self.payload.bodies() {
-            body.each_allocation(visit);
+            body.each_use(visit);
         }
     }
 }
@@ -148,9 +155,9 @@ impl Level {
         })
     }
 
-    pub fn each_allocation<'a>(&'a self, visit: &mut impl FnMut(&'a Arc<Allocation>)) {
+    pub fn each_use<'a>(&'a self, visit: &mut impl FnMut(&'a Use)) {
         for item in &self.items {
-            item.each_allocation(visit);
+            item.each_use(visit);
         }
     }
 

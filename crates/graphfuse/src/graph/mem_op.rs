@@ -3,10 +3,10 @@
 use std::fmt;
 
 use bytemuck::Pod;
-use graphfuse_plan::graph::{Kind, Place};
+use graphfuse_plan::graph::Place;
 
-use super::{Payload, Work};
-use crate::memory::Window;
+use crate::driver::{self, Comparison};
+use crate::memory::{Use, Uses, Window};
 use crate::{Buffer, Device, Error, Result};
 
 /// The driver's limit for one node.
@@ -33,7 +33,7 @@ pub enum Until {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Word {
+pub(super) struct Word {
     pub address: u64,
     pub bytes: usize,
     pub value: u64,
@@ -93,6 +93,20 @@ impl MemOp {
 }
 
 impl Word {
+    pub fn to_driver(self) -> driver::MemOp {
+        let until = self.until.map(|until| match until {
+            Until::Equal => Comparison::Equal,
+            Until::AtLeast => Comparison::AtLeast,
+            Until::AnyBit => Comparison::AnyBit,
+        });
+        driver::MemOp {
+            address: self.address,
+            is_64_bit: self.bytes == 8,
+            value: self.value,
+            until,
+        }
+    }
+
     /// Whether a wait is over, with `found` in memory.
     pub fn accepts(&self, found: u64) -> bool {
         match self.until {
@@ -104,22 +118,24 @@ impl Word {
     }
 }
 
-impl Work {
-    pub fn mem_ops(device: &Device, ops: impl IntoIterator<Item = MemOp>) -> Result<Self> {
-        let (mut words, mut memory) = (Vec::new(), Vec::new());
-        for (index, op) in ops.into_iter().take(MOST_OPS + 1).enumerate() {
-            op.check(device).map_err(|error| error.at_entry(index))?;
-            words.push(op.word);
-            memory.push(op.window.allocation);
-        }
-        if !(1..=MOST_OPS).contains(&words.len()) {
-            return Err(Error::invalid(
-                format_args!("a node has 1 to {MOST_OPS} memory operations"),
-                "split a longer list over several nodes",
-            ));
-        }
-        Ok(Self::new(Kind::MemOps, Payload::MemOps(words), memory))
+/// One node's operations, and the memory that they use.
+pub(super) fn check_all(
+    device: &Device,
+    ops: impl IntoIterator<Item = MemOp>,
+) -> Result<(Vec<Word>, Uses)> {
+    let (mut words, mut uses) = (Vec::new(), Uses::new());
+    for (index, op) in ops.into_iter().take(MOST_OPS + 1).enumerate() {
+        op.check(device).map_err(|error| error.at_entry(index))?;
+        words.push(op.word);
+        uses.push(Use::new(&op.window.allocation, op.word.until.is_none()));
     }
+    if !(1..=MOST_OPS).contains(&words.len()) {
+        return Err(Error::invalid(
+            format_args!("a node has 1 to {MOST_OPS} memory operations"),
+            "split a longer list over several nodes",
+        ));
+    }
+    Ok((words, uses))
 }
 
 impl fmt::Debug for MemOp {

@@ -1,17 +1,36 @@
-//! Giving a plan its edges.
+//! Giving a plan its edges, and then to the optimiser.
 
 use std::borrow::Cow;
 
 use graphfuse_plan::Plan;
 use graphfuse_plan::graph::Edge;
+use graphfuse_plan::optimise::{self, Optimised, Passes};
 use graphfuse_plan::order::{self, Cycle};
 
-use super::Level;
+use super::level::Level;
 use super::scratch::{self, Scratch};
 use crate::{Error, ErrorKind, Result};
 
 pub(super) fn cycle(cycle: Cycle) -> Error {
-    Error::plain(ErrorKind::Invalid, cycle.to_string())
+    Error::plain(ErrorKind::Invalid, cycle)
+}
+
+/// Orders `plan`, checks the order and optimises it. Gives the plan back unless it runs as it is.
+pub(super) fn prepare(
+    mut plan: Plan,
+    level: &Level,
+    scratch: &[Scratch],
+    passes: Passes,
+) -> Result<(Optimised, Option<Plan>)> {
+    settle(&mut plan, level, scratch)?;
+    refuse_races(&plan, level)?;
+    let all_inferred = level.infers_order && level.edges.is_empty();
+    if passes == Passes::NONE || all_inferred && optimise::is_futile(&plan) {
+        return Ok((Optimised::untouched(plan), None));
+    }
+    let optimised = optimise::optimise(&plan, &passes.into()).map_err(cycle)?;
+    let given = optimised.changed().then_some(plan);
+    Ok((optimised, given))
 }
 
 /// Replaces the edges at every depth by those given and those inferred.
@@ -38,7 +57,7 @@ fn settle_level(plan: &mut Plan, level: &Level, mut edges: Vec<Edge>) -> Result<
 }
 
 /// Refuses two unordered nodes that touch the same bytes, one writing. Inference leaves none.
-pub(super) fn refuse_races(plan: &Plan, level: &Level) -> Result<()> {
+fn refuse_races(plan: &Plan, level: &Level) -> Result<()> {
     for (id, item) in level.unless_flat() {
         for (plan_inside, body) in plan[id].kind.bodies().iter().zip(item.payload.bodies()) {
             refuse_races(plan_inside, body)

@@ -6,12 +6,17 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use graphfuse_plan::graph::{Kind, Node as PlanNode, NodePath};
+use graphfuse_plan::graph::{Kind, Label, Node as PlanNode, NodePath};
 use graphfuse_plan::optimise::{Change, Fate, Optimised};
 
-use super::executable::{Backend, prepare};
-use super::{Executable, Node, Payload, View, Work, scratch, stranger, work};
-use crate::cuda::Edit;
+use super::builder::{Node, stranger};
+use super::executable::{Backend, Executable};
+use super::gpu::Edit;
+use super::level::Payload;
+use super::new_node::NewNode;
+use super::order::prepare;
+use super::view::View;
+use super::{nesting, scratch};
 use crate::{Error, Result};
 
 /// How an update took effect.
@@ -56,15 +61,14 @@ impl Executable {
         (self.change(&path, new, None, None)).map_err(|error| self.blame(&path, error))
     }
 
-    pub(super) fn replace(&mut self, node: Node, work: Result<Work>) -> Result<Update> {
+    pub(super) fn replace(&mut self, node: Node, new: Result<NewNode>) -> Result<Update> {
         let path = self.path(node)?;
-        let work = work.and_then(|work| self.check_place(&path, work));
-        let Work { kind, mut item } = work.map_err(|error| self.blame(&path, error))?;
+        let new = new.and_then(|new| self.check_place(&path, new));
+        let NewNode { kind, mut item } = new.map_err(|error| self.blame(&path, error))?;
         let (old, old_node) = (&self.level[&path], self.node(&path));
         let (name, enabled) = (old_node.name.clone(), old_node.enabled);
         if let Payload::Host(host) = &item.payload {
-            let label = graphfuse_plan::graph::Label(path.node, name.as_deref());
-            host.label.get_or_init(|| label.to_string());
+            host.set_label(Label(path.node, name.as_deref()));
         }
         item.flexible = old.flexible;
 
@@ -75,8 +79,8 @@ impl Executable {
             true => Some(NEW_BODIES),
             false => (!after.iter().all(known)).then_some(NEW_ORDER),
         };
-        if nests || (item.memory.iter().chain(&old.memory)).any(|memory| memory.is_gated()) {
-            self.gated = None;
+        if nests || (item.uses.iter().chain(&old.uses)).any(|it| it.allocation.is_host_memory()) {
+            self.host_memory = None;
         }
 
         let old = self.level.replace(&path, item);
@@ -87,19 +91,19 @@ impl Executable {
         };
         let outcome = self.change(&path, new, Some(&old.payload), unpatchable);
         match outcome {
-            Ok(_) if nests => self.find_ways(),
+            Ok(_) if nests => self.find_inner_paths(),
             Ok(_) => {}
             Err(_) => self.level[&path] = old,
         }
         outcome.map_err(|error| self.blame(&path, error))
     }
 
-    /// The rules that depend on what the work replaces, and where that lies.
-    fn check_place(&self, path: &NodePath, work: Work) -> Result<Work> {
-        let (old, new) = (self.level[path].payload.noun(), work.item.payload.noun());
-        if old != new {
+    /// The rules that depend on what the new node replaces, and where that lies.
+    fn check_place(&self, path: &NodePath, new: NewNode) -> Result<NewNode> {
+        let (was, is) = (self.level[path].payload.noun(), new.item.payload.noun());
+        if was != is {
             return Err(Error::invalid(
-                format_args!("it is {old}, and cannot become {new}"),
+                format_args!("it is {was}, and cannot become {is}"),
                 "check the handle, or add both nodes and disable one",
             ));
         }
@@ -109,16 +113,16 @@ impl Executable {
             self.level.id,
             &self.scratch,
             outermost,
-            &work.item,
+            &new.item,
         )?;
         let mut plan = self.plan();
         for &(id, body) in &path.within {
             if matches!(plan[id].kind, Kind::Conditional(_)) {
-                work::refuse_in_body(&work.kind, &work.item.payload)?;
+                nesting::refuse_in_body(&new.kind, &new.item.payload)?;
             }
             plan = &plan[id].kind.bodies()[body as usize];
         }
-        work.within_depth(path.within.len())
+        new.within_depth(path.within.len())
     }
 
     /// Makes `new` the plan's node at `path`, whose item is already in place. `replaced` is the payload
@@ -130,7 +134,6 @@ impl Executable {
         replaced: Option<&Payload>,
         unpatchable: Option<&'static str>,
     ) -> Result<Update> {
-        self.refills.forget();
         let given = (self.given).get_or_insert_with(|| self.optimised.plan.clone());
         let patch = match unpatchable {
             None => self.optimised.patch(given, path, new.clone()),
@@ -166,12 +169,11 @@ impl Executable {
             update = Update::InPlace;
         }
         if let Some(cause) = &refusal {
-            let cause = cause.to_string();
-            update = Update::Rebuilt(cause.lines().next().unwrap_or_default().into());
+            update = Update::Rebuilt(cause.message().lines().next().unwrap_or_default().into());
             self.level[path].flexible = true;
         }
-        if let (Backend::Cuda(instance), Update::Rebuilt(_)) = (&mut self.backend, &update) {
-            instance.rebuild(View::new(&optimised, &self.level))?;
+        if let (Backend::Gpu(backend), Update::Rebuilt(_)) = (&mut self.backend, &update) {
+            backend.rebuild(View::new(&optimised, &self.level))?;
         }
         (self.given, self.optimised, self.passes) = (given, optimised, passes);
         Ok(update)
@@ -195,7 +197,7 @@ impl Executable {
         change: &Change,
         replaced: Option<&Payload>,
     ) -> Result<()> {
-        let Backend::Cuda(instance) = &mut self.backend else {
+        let Backend::Gpu(backend) = &mut self.backend else {
             return Ok(());
         };
         let kept = matches!(self.optimised.fate(path), Some(Fate::Kept { .. }));
@@ -203,7 +205,7 @@ impl Executable {
         match (change, replaced) {
             (Change::Nothing, _) => Ok(()),
             (Change::Node { at, node }, None) if kept => {
-                instance.edit(at, Edit::Enable(item, node.enabled))
+                backend.edit(at, Edit::Enable(item, node.enabled))
             }
             (Change::Node { at, node }, Some(old)) if kept => {
                 let was = self
@@ -212,10 +214,10 @@ impl Executable {
                     .get(at)
                     .expect("the patch is this plan's");
                 let old = (&was.kind, old);
-                instance.edit(at, Edit::Replace { node, item, old })
+                backend.edit(at, Edit::Replace { node, item, old })
             }
             (Change::Node { at, node }, _) => {
-                instance.edit(at, Edit::Fused(&|| node.kind.ops().into()))
+                backend.edit(at, Edit::Fused(&|| node.kind.ops().into()))
             }
             (Change::Entry { at, entry, op }, _) => {
                 let ops = || {
@@ -228,16 +230,17 @@ impl Executable {
                     ops[*entry as usize] = *op;
                     Cow::Owned(ops)
                 };
-                instance.edit(at, Edit::Fused(&ops))
+                backend.edit(at, Edit::Fused(&ops))
             }
         }
     }
 
-    fn path(&self, node: Node) -> Result<NodePath> {
+    #[inline]
+    pub(super) fn path(&self, node: Node) -> Result<NodePath> {
         let within = match node.graph == self.level.id {
             true => Vec::new(),
             false => self
-                .ways
+                .inner_paths
                 .get(&node.graph)
                 .ok_or_else(|| stranger(node))?
                 .clone(),
@@ -254,9 +257,6 @@ impl Executable {
 
     #[cold]
     fn blame(&self, path: &NodePath, error: Error) -> Error {
-        error.at(graphfuse_plan::graph::Label(
-            path.node,
-            self.node(path).name.as_deref(),
-        ))
+        error.at(Label(path.node, self.node(path).name.as_deref()))
     }
 }

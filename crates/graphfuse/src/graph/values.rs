@@ -1,149 +1,29 @@
 //! The updates that loops make on every step: new values for a kernel or a fill, over the same bytes.
 //!
-//! They change no order and no rewrite, so they go straight to the driver. All else is [replaced](super::update).
+//! They change no order and no rewrite, so they go straight to the driver. All else is
+//! [replaced](super::update), as is a value that the driver refuses, since that explains a failure.
 
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use graphfuse_plan::graph::{Kind, Transfer};
+use graphfuse_plan::graph::{Kind, NodePath, Transfer};
 use graphfuse_plan::optimise::{Fate, Map};
-use graphfuse_plan::{NodeId, Plan, Region, Source};
+use graphfuse_plan::{Region, Source};
+use smallvec::SmallVec;
 
-use super::executable::{Backend, Ways};
-use super::{Executable, Level, Node, Payload, Update, Work};
-use crate::cuda::Places;
-use crate::entry::{Form, Repeat};
-use crate::memory::Window;
-use crate::{Buffer, Entry, Kernel, Launch, Result, Signature, check};
-
-/// One level of an executable, in each of its parts.
-struct Parts<'a> {
-    level: &'a mut Level,
-    map: &'a Map,
-    running: &'a mut Plan,
-    given: Option<&'a mut Plan>,
-    /// `None` on the CPU.
-    places: Option<Places<'a>>,
-}
-
-/// A change of values. It gives `None`, and does nothing, unless it fits the node and the driver takes it.
-trait Values {
-    fn set(self, parts: Parts<'_>, id: NodeId, kept: NodeId) -> Option<()>;
-}
-
-struct KernelValues<'a, 'b, S: Signature>(&'a Kernel<S>, &'a Launch, &'a S::Args<'b>);
-
-/// A value, and the bytes that it fills.
-struct FillValue<'a>(Target<'a>, Repeat);
-
-#[derive(Clone, Copy)]
-enum Target<'a> {
-    Buffer(&'a Window),
-    Descriptor(Region),
-}
-
-impl<S: Signature> Values for KernelValues<'_, '_, S> {
-    #[inline(always)]
-    fn set(self, parts: Parts<'_>, id: NodeId, kept: NodeId) -> Option<()> {
-        let (Self(kernel, launch, args), item) = (self, &mut parts.level.items[id.index()]);
-        let Payload::Kernel(call) = &mut item.payload else {
-            return None;
-        };
-        let fits = Arc::ptr_eq(&call.function, &kernel.function)
-            && call.launch == *launch
-            && call.arguments.has_buffers_of::<S>(&item.memory, args)
-            && kernel.broken_rule(&call.launch, args).is_none();
-        fits.then_some(())?;
-        if let Some(places) = parts.places {
-            places.set_values::<S>(kept, call, args)?;
-        }
-        call.arguments.pack::<S>(args);
-        Some(())
-    }
-}
-
-impl<'a> FillValue<'a> {
-    #[inline]
-    fn of(entry: &'a Entry) -> Option<Self> {
-        if let &Form::Fill {
-            ref dst,
-            value,
-            period,
-        } = &entry.0
-        {
-            return Some(Self(Target::Buffer(dst), Repeat { value, period }));
-        }
-        let op = check::shape(entry).ok()??;
-        let Source::Value {
-            value,
-            element_size,
-        } = op.source()
-        else {
-            return None;
-        };
-        let period = element_size.into();
-        Some(Self(Target::Descriptor(op.dst()), Repeat { value, period }))
-    }
-}
-
-impl Values for FillValue<'_> {
-    #[inline(always)]
-    fn set(self, parts: Parts<'_>, id: NodeId, kept: NodeId) -> Option<()> {
-        let Self(target, Repeat { value, period }) = self;
-        let Kind::Transfer(Transfer { op, .. }) = &mut parts.running[kept].kind else {
-            return None;
-        };
-        let memory = parts.level.items[id.index()].memory.first()?;
-        // The op has passed the rules, so a fill of the same bytes and element does too.
-        let same_bytes = match target {
-            Target::Buffer(it) => Arc::ptr_eq(&it.allocation, memory) && it.is(op.dst()),
-            Target::Descriptor(it) => memory.scratch_of().is_none() && it == op.dst(),
-        };
-        let same_element = matches!(op.source(), Source::Value { element_size, .. } if period == element_size as usize);
-        (same_bytes && same_element && !parts.map.follows_values).then_some(())?;
-        if let Some(places) = parts.places {
-            places.set_value(kept, op.dst(), Repeat { value, period })?;
-        }
-        op.set_value(value);
-        if let Some(given) = parts.given
-            && let Kind::Transfer(given) = &mut given[id].kind
-        {
-            given.op = *op;
-        }
-        Some(())
-    }
-}
-
-impl Parts<'_> {
-    /// `None` if the body was left out.
-    fn inside(self, &(id, body): &(NodeId, u32)) -> Option<Self> {
-        let (kept, body) = (self.map.fates[id.index()].node()?, body as usize);
-        Some(Self {
-            level: &mut self.level.items[id.index()].payload.bodies_mut()[body],
-            map: &self.map.bodies[&id][body],
-            running: &mut self.running[kept].kind.bodies_mut()[body],
-            given: self.given.map(|plan| &mut plan[id].kind.bodies_mut()[body]),
-            places: match self.places {
-                Some(places) => Some(places.body(kept, body)?),
-                None => None,
-            },
-        })
-    }
-
-    #[inline(always)]
-    fn set(self, id: NodeId, values: impl Values) -> Option<()> {
-        match self.map.fates[id.index()] {
-            Fate::Kept { node, .. } => values.set(self, id, node),
-            _ => None,
-        }
-    }
-}
+use super::builder::Node;
+use super::executable::{Backend, Executable};
+use super::level::Payload;
+use super::new_node::NewNode;
+use super::update::Update;
+use crate::memory::{Allocation, Window};
+use crate::transfer::{Form, Repeat, shape};
+use crate::{Buffer, Entry, Kernel, Launch, Result, Signature};
 
 impl Executable {
     /// Replaces `node` as [`Graph::kernel`](crate::Graph::kernel) would have added it.
     ///
     /// It is quickest where only values change, not the kernel, its launch or its buffers.
-    #[inline(always)]
     pub fn kernel<S: Signature>(
         &mut self,
         node: Node,
@@ -151,24 +31,9 @@ impl Executable {
         launch: Launch,
         args: S::Args<'_>,
     ) -> Result<Update> {
-        match self.set(node, KernelValues(kernel, &launch, &args)) {
+        match self.set_arguments(node, kernel, &launch, &args) {
             Some(()) => Ok(Update::InPlace),
-            None => self.any_kernel(node, kernel, launch, args),
-        }
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn any_kernel<S: Signature>(
-        &mut self,
-        node: Node,
-        kernel: &Kernel<S>,
-        launch: Launch,
-        args: S::Args<'_>,
-    ) -> Result<Update> {
-        match self.set_inside(node, KernelValues(kernel, &launch, &args)) {
-            Some(()) => Ok(Update::InPlace),
-            None => self.replace(node, Work::kernel(&self.device, kernel, launch, args)),
+            None => self.replace(node, NewNode::kernel(&self.device, kernel, launch, args)),
         }
     }
 
@@ -177,29 +42,18 @@ impl Executable {
     /// It is quickest where only a fill's value changes.
     pub fn entry(&mut self, node: Node, entry: impl Into<Entry>) -> Result<Update> {
         let entry = entry.into();
-        match FillValue::of(&entry).and_then(|fill| self.set(node, fill)) {
+        match self.set_entry_value(node, &entry) {
             Some(()) => Ok(Update::InPlace),
-            None => self.any_entry(node, entry),
-        }
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn any_entry(&mut self, node: Node, entry: Entry) -> Result<Update> {
-        match FillValue::of(&entry).and_then(|fill| self.set_inside(node, fill)) {
-            Some(()) => Ok(Update::InPlace),
-            None => self.replace(node, Work::entry(&self.device, entry)),
+            None => self.replace(node, NewNode::entry(&self.device, entry)),
         }
     }
 
     /// Replaces `node` as [`Graph::zero`](crate::Graph::zero) would have added it.
-    #[inline(always)]
     pub fn zero<T: Pod>(&mut self, node: Node, dst: impl AsRef<Buffer<T>>) -> Result<Update> {
         self.repeat(node, &dst.as_ref().window, Repeat::zero::<T>())
     }
 
     /// Replaces `node` as [`Graph::fill`](crate::Graph::fill) would have added it.
-    #[inline(always)]
     pub fn fill<T: Pod>(
         &mut self,
         node: Node,
@@ -209,53 +63,113 @@ impl Executable {
         self.repeat(node, &dst.as_ref().window, Repeat::of(&value))
     }
 
-    #[inline(always)]
     fn repeat(&mut self, node: Node, dst: &Window, repeat: Repeat) -> Result<Update> {
-        match self.refill(node, dst, repeat) {
+        match self.set_buffer_value(node, dst, repeat) {
             Some(()) => Ok(Update::InPlace),
-            None => self.any_repeat(node, dst, repeat),
+            None => self.replace(
+                node,
+                NewNode::entry(&self.device, Entry::repeating(dst, repeat)),
+            ),
         }
     }
 
-    /// Makes no [`Entry`] unless it must, since that would count a reference.
-    #[cold]
-    #[inline(never)]
-    fn any_repeat(&mut self, node: Node, dst: &Window, repeat: Repeat) -> Result<Update> {
-        match self.set(node, FillValue(Target::Buffer(dst), repeat)) {
-            Some(()) => {
-                self.remember(node, dst, repeat);
-                Ok(Update::InPlace)
-            }
-            None => self.any_entry(node, Entry::repeating(dst, repeat)),
+    /// Where a node that the optimiser has kept lies in the user's plan and in its own, and the map there.
+    #[inline(always)]
+    fn kept(&self, node: Node) -> Option<(NodePath, NodePath, &Map)> {
+        let path = self.path(node).ok()?;
+        let (map, within) = self.optimised.map.enter(&path.within)?;
+        match map.fates[path.node.index()] {
+            Fate::Kept { node, .. } => Some((path, NodePath { within, node }, map)),
+            _ => None,
         }
     }
 
-    /// For a node of the outermost graph.
-    #[inline(always)]
-    fn set(&mut self, node: Node, values: impl Values) -> Option<()> {
-        (node.graph == self.level.id).then_some(())?;
-        self.parts().0.set(node.id, values)
-    }
-
-    /// For a node of any other.
-    fn set_inside(&mut self, node: Node, values: impl Values) -> Option<()> {
-        let (parts, ways) = self.parts();
-        let mut way = ways.get(&node.graph)?.iter();
-        way.try_fold(parts, Parts::inside)?.set(node.id, values)
-    }
+    // Each of these gives `None`, and does nothing, unless the change fits and the driver takes it.
 
     #[inline(always)]
-    fn parts(&mut self) -> (Parts<'_>, &Ways) {
-        let parts = Parts {
-            level: &mut self.level,
-            map: &self.optimised.map,
-            running: &mut self.optimised.plan,
-            given: self.given.as_mut(),
-            places: match &self.backend {
-                Backend::Cuda(instance) => Some(instance.places()),
-                Backend::Cpu(_) => None,
-            },
+    fn set_arguments<S: Signature>(
+        &mut self,
+        node: Node,
+        kernel: &Kernel<S>,
+        launch: &Launch,
+        args: &S::Args<'_>,
+    ) -> Option<()> {
+        let (path, at, _) = self.kept(node)?;
+        let item = &mut self.level[&path];
+        let Payload::Kernel(call) = &mut item.payload else {
+            return None;
         };
-        (parts, &self.ways)
+        kernel
+            .differs_only_in_values(launch, args, call, &item.uses)
+            .then_some(())?;
+        let before = SmallVec::<[u8; 256]>::from_slice(call.arguments.bytes());
+        call.arguments.pack::<S>(args);
+        if let Backend::Gpu(backend) = &mut self.backend
+            && backend.set_kernel(&at, call).is_err()
+        {
+            call.arguments.restore(&before);
+            return None;
+        }
+        Some(())
+    }
+
+    fn set_entry_value(&mut self, node: Node, entry: &Entry) -> Option<()> {
+        if let &Form::Fill {
+            ref dst,
+            value,
+            period,
+        } = &entry.0
+        {
+            return self.set_buffer_value(node, dst, Repeat { value, period });
+        }
+        let new = shape(entry).ok()??;
+        let Source::Value {
+            value,
+            element_size,
+        } = new.source()
+        else {
+            return None;
+        };
+        let period = element_size.into();
+        self.set_value(node, Repeat { value, period }, |memory, old| {
+            memory.scratch_of().is_none() && old == new.dst()
+        })
+    }
+
+    #[inline(always)]
+    fn set_buffer_value(&mut self, node: Node, dst: &Window, repeat: Repeat) -> Option<()> {
+        self.set_value(node, repeat, |memory, old| {
+            Arc::ptr_eq(&dst.allocation, memory) && dst.is(old)
+        })
+    }
+
+    /// The node has passed the rules, so a fill of the same bytes and element does too.
+    #[inline(always)]
+    fn set_value(
+        &mut self,
+        node: Node,
+        repeat: Repeat,
+        same_bytes: impl FnOnce(&Arc<Allocation>, Region) -> bool,
+    ) -> Option<()> {
+        let (path, at, _) = self.kept(node).filter(|it| !it.2.follows_values)?;
+        let Kind::Transfer(Transfer { op, .. }) = &mut self.optimised.plan.get_mut(&at)?.kind
+        else {
+            return None;
+        };
+        let same_element = matches!(op.source(), Source::Value { element_size, .. } if repeat.period == usize::from(element_size));
+        (same_element && same_bytes(&self.level[&path].uses.first()?.allocation, op.dst()))
+            .then_some(())?;
+        let mut new = *op;
+        new.set_value(repeat.value);
+        if let Backend::Gpu(backend) = &mut self.backend {
+            backend.set_fill(&at, &new).ok()?;
+        }
+        *op = new;
+        if let Some(given) = &mut self.given
+            && let Kind::Transfer(given) = &mut given.get_mut(&path)?.kind
+        {
+            given.op = new;
+        }
+        Some(())
     }
 }

@@ -1,28 +1,30 @@
 //! The verbs that add a node to a [`Graph`], and that replace it in an [`Executable`].
-#![allow(unsafe_code)]
-
-use std::ffi::c_void;
 
 use bytemuck::Pod;
 use graphfuse_plan::graph::Condition;
 
-use super::{Executable, Graph, MemOp, Node, Update, Volume, Work};
-use crate::entry::Repeat;
+use super::builder::{Graph, Node};
+use super::executable::Executable;
+use super::mem_op::MemOp;
+use super::new_node::NewNode;
+use super::update::Update;
+use super::volume::Volume;
 use crate::memory::Window;
-use crate::{Buffer, Entry, Event, Result, Signature, Stream, Table, check};
+use crate::transfer::{Repeat, plain_copy, plain_fill};
+use crate::{Buffer, Entry, Event, Result, Signature, Stream, Table};
 
-/// Writes each verb for both types, from the expression that checks its work.
+/// Writes each verb for both types, from the expression that checks its node.
 macro_rules! verbs {
     ($(
         $(#[$doc:meta])*
-        $([$unsafe:tt])? fn $verb:ident[$($generics:tt)*]($device:ident $(, $name:ident: $type:ty)* $(,)?) $work:block
+        $([$unsafe:tt])? fn $verb:ident[$($generics:tt)*]($device:ident $(, $name:ident: $type:ty)* $(,)?) $new:block
     )*) => {
         impl Graph {$(
             $(#[$doc])*
             pub $($unsafe)? fn $verb<$($generics)*>(&mut self $(, $name: $type)*) -> Result<Node> {
                 let $device = &self.device;
-                let work = $work;
-                self.add(work)
+                let new = $new;
+                self.add(new)
             }
         )*}
 
@@ -33,12 +35,14 @@ macro_rules! verbs {
             )?
             pub $($unsafe)? fn $verb<$($generics)*>(&mut self, node: Node $(, $name: $type)*) -> Result<Update> {
                 let $device = self.device();
-                let work = $work;
-                self.replace(node, work)
+                let new = $new;
+                self.replace(node, new)
             }
         )*}
     };
 }
+
+pub(super) use verbs;
 
 impl Graph {
     /// Sets every byte to zero.
@@ -60,20 +64,20 @@ impl Graph {
         src: impl AsRef<Buffer<T>>,
     ) -> Result<Node> {
         let (dst, src) = (dst.as_ref(), src.as_ref());
-        match check::plain_copy(&self.device, &dst.window, &src.window) {
+        match plain_copy(&self.device, &dst.window, &src.window) {
             Some(op) => self.add_made(
                 #[inline(always)]
-                || Work::transfer(op, &dst.window, Some(&src.window)),
+                || NewNode::transfer(op, &dst.window, Some(&src.window)),
             ),
             None => self.entry(Entry::copy(dst, src)),
         }
     }
 
     fn repeat(&mut self, dst: &Window, repeat: Repeat) -> Result<Node> {
-        match check::plain_fill(&self.device, dst, repeat) {
+        match plain_fill(&self.device, dst, repeat) {
             Some(op) => self.add_made(
                 #[inline(always)]
-                || Work::transfer(op, dst, None),
+                || NewNode::transfer(op, dst, None),
             ),
             None => self.entry(Entry::repeating(dst, repeat)),
         }
@@ -95,17 +99,17 @@ impl Executable {
 verbs! {
     /// Copies a box to another of the same shape.
     fn copy_3d[T: Pod](device, dst: &Volume<T>, src: &Volume<T>) {
-        Work::copy_3d(device, dst, src)
+        NewNode::copy_3d(device, dst, src)
     }
 
     /// Any number of fills and copies as one node, with the effect of running in order.
     fn batch[](device, entries: impl IntoIterator<Item: Into<Entry>>) {
-        Work::batch(device, entries)
+        NewNode::batch(device, entries)
     }
 
     /// Runs a table, which is a barrier. It must not run elsewhere at the same time.
     fn table[](device, table: &Table) {
-        Work::table(device, table)
+        NewNode::table(device, table)
     }
 
     /// Calls `closure` on the host. It is a barrier.
@@ -114,24 +118,24 @@ verbs! {
     /// comes back from the next wait on the device or, on the CPU, from the launch.
     fn host[](device, closure: impl FnMut() + Send + 'static) {
         let mut closure = closure;
-        Work::host::<()>(device, (), false, move |()| closure())
+        NewNode::host::<()>(device, (), false, move |()| closure())
     }
 
     /// Like [`host`](Self::host), but `closure` sees pinned buffers, and only they order the node.
     ///
     /// On a GPU it works on a private copy, of which the `InOut` parts are written back when it ends.
     fn host_with[S: Signature](device, args: S::Args<'_>, closure: impl FnMut(S::Views<'_>) + Send + 'static) {
-        Work::host::<S>(device, args, true, closure)
+        NewNode::host::<S>(device, args, true, closure)
     }
 
     /// Records `event`. It is a barrier.
     fn record[](device, event: &Event) {
-        Work::record(device, event)
+        NewNode::record(device, event)
     }
 
     /// Waits for the last record of `event` before the launch. It is a barrier.
     fn wait[](device, event: &Event) {
-        Work::wait(device, event)
+        NewNode::wait(device, event)
     }
 
     /// Up to 255 writes of words and waits for them, in order. It is a barrier.
@@ -139,12 +143,12 @@ verbs! {
     /// On a GPU, only work on another stream or device can end a wait, since the host's own calls wait
     /// for the graph. On the CPU, a wait that is not over at once is an error.
     fn mem_ops[](device, ops: impl IntoIterator<Item = MemOp>) {
-        Work::mem_ops(device, ops)
+        NewNode::mem_ops(device, ops)
     }
 
     /// Runs a whole graph as one node. The handles of its nodes stay valid.
     fn child[](device, child: Graph) {
-        Work::child(device, child)
+        NewNode::child(device, child)
     }
 
     /// Runs `body` if `value`, a buffer of one element, is not zero. Every conditional is a barrier.
@@ -152,22 +156,22 @@ verbs! {
     /// A body holds only kernels, fills, copies, tables, children and conditionals.
     #[doc(alias = "conditional")]
     fn run_if[](device, value: &Buffer<u32>, body: Graph) {
-        Work::conditional(device, Condition::If, value, [body])
+        NewNode::conditional(device, Condition::If, value, [body])
     }
 
     /// Runs `then` if `value` is not zero, and `otherwise` if it is.
     fn run_if_else[](device, value: &Buffer<u32>, then: Graph, otherwise: Graph) {
-        Work::conditional(device, Condition::If, value, [then, otherwise])
+        NewNode::conditional(device, Condition::If, value, [then, otherwise])
     }
 
     /// Runs `body` for as long as `value` is not zero. It is read before each round.
     fn run_while[](device, value: &Buffer<u32>, body: Graph) {
-        Work::conditional(device, Condition::While, value, [body])
+        NewNode::conditional(device, Condition::While, value, [body])
     }
 
     /// Runs the body whose index is `value`, if there is one.
     fn switch[](device, value: &Buffer<u32>, bodies: impl IntoIterator<Item = Graph>) {
-        Work::conditional(device, Condition::Switch, value, bodies)
+        NewNode::conditional(device, Condition::Switch, value, bodies)
     }
 
     /// Records what `work` puts on a new stream, and on its [forks](Stream::fork), as one node.
@@ -175,46 +179,6 @@ verbs! {
     /// Nothing runs now. Another library takes part through [`Stream::as_raw`]. The first call that
     /// fails is the error, even if `work` carries on.
     fn capture[](device, work: impl FnOnce(&Stream) -> Result<()>) {
-        device.stream().and_then(|stream| Work::capture(device, &stream, work))
-    }
-
-    /// Like [`capture`](Self::capture), on a stream that another library is bound to. The stream takes
-    /// ordinary work again afterwards, whatever went wrong.
-    ///
-    /// # Safety
-    /// Until this returns, graphfuse must be given the stream only through the handle that `work` gets.
-    [unsafe] fn capture_on[](device, stream: &Stream, work: impl FnOnce(&Stream) -> Result<()>) {
-        Work::capture(device, stream, work)
-    }
-
-    /// Runs a copy of another library's `CUgraph` as one node, which is a barrier.
-    ///
-    /// `owner` is dropped, on any thread, once no graph or launch uses the copy.
-    ///
-    /// # Safety
-    /// - `raw` must be a live graph of the device's primary context, which no other thread uses now.
-    /// - Launching it must be sound at any time until `owner` is dropped. In particular it must not
-    ///   touch pinned memory that the host uses meanwhile.
-    [unsafe] fn import[](device, raw: *mut c_void, owner: impl Send + 'static) {
-        // SAFETY: passed on to the caller.
-        unsafe { Work::import(device, raw, Box::new(owner)) }
-    }
-
-    /// Signals a `CUexternalSemaphore`, with `value` as its fence value or key. It is a barrier.
-    ///
-    /// # Safety
-    /// `raw` must be a semaphore of the device's primary context that lives as long as `owner`.
-    [unsafe] fn signal_semaphore[](device, raw: *mut c_void, value: u64, owner: impl Send + 'static) {
-        // SAFETY: passed on to the caller.
-        unsafe { Work::semaphore(device, raw, value, true, Box::new(owner)) }
-    }
-
-    /// Waits for a `CUexternalSemaphore`, with `value` as its fence value or key. It is a barrier.
-    ///
-    /// # Safety
-    /// As for [`signal_semaphore`](Self::signal_semaphore).
-    [unsafe] fn wait_semaphore[](device, raw: *mut c_void, value: u64, owner: impl Send + 'static) {
-        // SAFETY: passed on to the caller.
-        unsafe { Work::semaphore(device, raw, value, false, Box::new(owner)) }
+        device.stream().and_then(|stream| NewNode::capture(device, &stream, work))
     }
 }

@@ -8,8 +8,8 @@ use bytemuck::Pod;
 use graphfuse_plan::graph::{Accesses, Kind, Opaque};
 use graphfuse_plan::{Op, Region};
 
-use super::{Payload, Work};
-use crate::memory::within;
+use crate::driver::{MAX_PITCH, Operation};
+use crate::memory::{Use, within};
 use crate::{Buffer, Device, Error, Result};
 
 /// Each layer is tracked on its own, so that the order of nodes is exact.
@@ -26,11 +26,11 @@ pub struct Volume<T> {
 }
 
 /// A copy between two volumes.
-pub(crate) struct Solid {
+pub(super) struct Copy3d {
     /// One for each layer, and at least one. None of them reads what another writes.
     pub layers: Vec<Op>,
     /// The rows from one layer's top to the next's, and the pitch: the destination's, then the source's.
-    pub strides: [(usize, usize); 2],
+    strides: [(usize, usize); 2],
 }
 
 impl<T: Pod> Buffer<T> {
@@ -81,6 +81,10 @@ impl<T: Pod> Volume<T> {
         })
     }
 
+    pub(super) fn to_use(&self, writes: bool) -> Use {
+        Use::new(&self.rows.window.allocation, writes)
+    }
+
     fn regions(&self) -> Vec<Region> {
         let window = &self.rows.window;
         let layer = |z: usize| {
@@ -96,8 +100,9 @@ impl<T: Pod> Volume<T> {
     }
 }
 
-impl Work {
-    pub fn copy_3d<T: Pod>(device: &Device, dst: &Volume<T>, src: &Volume<T>) -> Result<Self> {
+impl Copy3d {
+    /// `None` if there is nothing to copy.
+    pub fn new<T: Pod>(device: &Device, dst: &Volume<T>, src: &Volume<T>) -> Result<Option<Self>> {
         (dst.rows.window.require_usable(device, true)).map_err(|error| error.at("dst"))?;
         (src.rows.window.require_usable(device, false)).map_err(|error| error.at("src"))?;
         if dst.shape() != src.shape() {
@@ -111,7 +116,7 @@ impl Work {
             ));
         }
         if dst.rows.is_empty() {
-            return Self::batch(device, [] as [crate::Entry; 0]);
+            return Ok(None);
         }
         if dst.depth > MOST_LAYERS {
             return Err(Error::invalid(
@@ -134,21 +139,35 @@ impl Work {
             }
         }
         let layers = (writes.iter().zip(&reads)).filter_map(|(&dst, &src)| Op::copy(dst, src));
-        let solid = Solid {
+        Ok(Some(Self {
             layers: layers.collect(),
             strides: [dst, src].map(|side| (side.stride, side.rows.pitch())),
-        };
-        let kind = Kind::OpaqueCopy(Arc::new(Opaque {
+        }))
+    }
+
+    /// The copy as a plan sees it.
+    pub fn kind(&self) -> Kind {
+        let writes = Vec::from_iter(self.layers.iter().map(Op::dst));
+        Kind::OpaqueCopy(Arc::new(Opaque {
             bytes: Some(writes.iter().map(Region::bytes).sum()),
-            accesses: Some(Accesses::new(reads, writes)),
+            accesses: Some(Accesses::new(
+                Vec::from_iter(self.layers.iter().filter_map(Op::src)),
+                writes,
+            )),
             device: None,
-        }));
-        let memory = [dst, src].map(|side| side.rows.window.allocation.clone());
-        Ok(Self::new(
-            kind,
-            Payload::Solid(Arc::new(solid)),
-            &memory[..],
-        ))
+        }))
+    }
+
+    /// The driver's own node, if there is one for it. `first` is the first layer, at its real address.
+    pub fn operation(&self, first: &Op) -> Option<Operation<'static>> {
+        let (dst, src, strides, depth) =
+            (first.dst(), first.src()?, self.strides, self.layers.len());
+        (strides.iter().all(|&(_, pitch)| pitch as u64 <= MAX_PITCH)).then_some(Operation::Copy3d {
+            dst,
+            src,
+            strides,
+            depth,
+        })
     }
 }
 

@@ -1,27 +1,30 @@
 //! What the command, the Python module, the benchmarks and the tests need. It may change in any release.
-#![allow(unsafe_code)]
+
+mod unfused;
 
 use std::time::{Duration, Instant};
 
 use graphfuse_plan::Op;
 
-use crate::cuda::{Command, RawGraph};
-use crate::entry::Form;
-use crate::{Batch, Entry, Result, Stream};
-
-mod unfused;
-
-pub use crate::cuda::leave_threads_as_found;
+pub use crate::driver::leave_threads_as_found;
+use crate::driver::{After, Graph, Pointer};
 pub use crate::interrupt::{poll_until, set_interrupt};
+use crate::transfer::{self, Command, Form};
+use crate::{Batch, Entry, Result, Stream};
 pub use unfused::Unfused;
 
 /// Makes `later` wait for `earlier`, unless only one is being captured, so that its work does not run now.
 pub fn order(earlier: &Stream, later: &Stream) -> Result<()> {
-    let is_captured = |stream: &Stream| stream.lane()?.is_captured().ok();
+    let is_captured = |it: &Stream| it.on_gpu_of(&it.device()).ok()??.is_captured().ok();
     match is_captured(earlier).is_some_and(|it| is_captured(later) == Some(it)) {
         true => later.wait_for(earlier),
         false => Ok(()),
     }
+}
+
+/// The GPU that the memory at `address` belongs to or was pinned for. It opens none.
+pub fn ordinal_of(address: u64) -> Result<Option<u32>> {
+    Pointer::ordinal_of(address)
 }
 
 /// An entry for work whose shape has been checked already.
@@ -31,19 +34,19 @@ pub fn entry(op: Op) -> Entry {
 
 /// An entry's work, if it passes the rules that need no knowledge of memory and does something.
 pub fn shape(entry: &Entry) -> Result<Option<Op>> {
-    crate::check::shape(entry)
+    transfer::shape(entry)
 }
 
 /// How long the driver takes to add the batch's entries to a graph as nodes. `None` on the CPU.
 pub fn time_to_add_nodes(batch: &Batch) -> Result<Option<Duration>> {
-    let Some(context) = batch.device().context() else {
+    let Some(gpu) = batch.device().gpu() else {
         return Ok(None);
     };
-    let commands: Vec<_> = batch.work().0.iter().filter_map(Command::plain).collect();
-    let (_entered, graph, start) = (context.enter()?, RawGraph::new(context)?, Instant::now());
+    let commands = Vec::from_iter(batch.ops().iter().filter_map(Command::plain));
+    let entered = gpu.context.enter()?;
+    let (mut graph, start) = (Graph::new(&entered)?, Instant::now());
     for command in &commands {
-        // SAFETY: the context is entered, and the graph is never launched.
-        unsafe { command.add(context, graph.raw, &[]) }?;
+        graph.add(&entered, &command.operation(), After::default())?;
     }
     Ok(Some(start.elapsed()))
 }

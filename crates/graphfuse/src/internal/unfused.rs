@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use graphfuse_plan::graph::{Kind, Transfer};
 use graphfuse_plan::{Op, Plan, order};
-use graphfuse_sys::CUgraphNode;
 
-use crate::check::Checker;
-use crate::cuda::{Command, Exec, Lowering, Program, RawGraph, pointer};
-use crate::memory::Held;
-use crate::{Batch, Device, Error, Result, Stream, cpu};
+use crate::device::Gpu;
+use crate::driver::{After, Body, Entered, Graph, Instance, Node};
+use crate::memory::{self, Held};
+use crate::transfer::{Checker, Command, Form, Lowering, Program};
+use crate::{Batch, Device, Entry, Error, Result, Stream};
 
 /// A plan as it stands. Each fill or copy is the driver's own node, a batch is our launches, a
 /// conditional runs its first body once, and any other node is a kernel that does nothing.
@@ -19,12 +19,12 @@ pub struct Unfused {
     device: Device,
     uses: Arc<(Held, Vec<Program>)>,
     ops: Vec<Op>,
-    exec: Option<Exec>,
+    instance: Option<Instance>,
 }
 
 struct Builder {
     checker: Checker,
-    graph: Option<RawGraph>,
+    graph: Option<(&'static Gpu, Graph, Entered)>,
     programs: Vec<Program>,
     ops: Vec<Op>,
 }
@@ -33,7 +33,7 @@ impl Unfused {
     /// A batch's entries as one chain or, if `parallel`, with only the edges that the result needs.
     pub fn new(batch: &Batch, parallel: bool) -> Result<Self> {
         let mut plan = Plan::default();
-        for &op in batch.work().0.iter() {
+        for &op in batch.ops().iter() {
             let node = plan.add(Kind::Transfer(Transfer::on_device(op, 0)));
             if let Some(before) = node.0.checked_sub(1).filter(|_| !parallel) {
                 plan.connect(graphfuse_plan::NodeId(before), node);
@@ -47,11 +47,11 @@ impl Unfused {
 
     /// The plan's addresses are checked against the device's live allocations.
     pub fn of_plan(device: &Device, plan: &Plan) -> Result<Self> {
-        let _entered = device
-            .context()
-            .map(|context| context.enter())
-            .transpose()?;
-        let graph = device.context().map(RawGraph::new).transpose()?;
+        let begin = |gpu: &'static Gpu| -> Result<_> {
+            let entered = gpu.context.enter()?;
+            Ok((gpu, Graph::new(&entered)?, entered))
+        };
+        let graph = device.gpu().map(begin).transpose()?;
         let mut builder = Builder {
             checker: Checker::new(device),
             graph,
@@ -65,31 +65,34 @@ impl Unfused {
             programs,
             ops,
         } = builder;
-        let exec = graph.map(|graph| graph.instantiate(0)).transpose()?;
+        let instance = graph.map(|(gpu, mut graph, _)| Instance::new(gpu.context, &mut graph, 0));
         Ok(Self {
             device: device.clone(),
             uses: Arc::new((checker.held(), programs)),
             ops,
-            exec,
+            instance: instance.transpose()?,
         })
     }
 
     /// Launches the nodes without waiting for them.
+    #[allow(unsafe_code)]
     pub fn replay_on(&mut self, stream: &Stream) -> Result<()> {
-        let _locked = self.uses.0.lock()?;
-        if let (Some(lane), Some(exec)) = (stream.lane_on(&self.device)?, &mut self.exec) {
-            // SAFETY: `uses` has all that the nodes point at.
-            return lane.submit(&self.uses, |queue| unsafe { exec.launch(queue) });
+        let (held, keep) = (&self.uses.0, || self.uses.clone());
+        if let (Some(_), Some(instance)) = (stream.on_gpu_of(&self.device)?, &mut self.instance) {
+            return stream.submit("Unfused::replay_on", held, keep, |it| instance.launch(it));
         }
-        // SAFETY: the ops were checked against the held memory, which is locked.
-        self.ops.iter().for_each(|op| unsafe { cpu::run_here(op) });
+        let _locked = held.lock()?;
+        // SAFETY: the checker found each op inside the CPU's memory that is now locked, and apart from itself.
+        self.ops
+            .iter()
+            .for_each(|op| unsafe { memory::run_here(op) });
         Ok(())
     }
 }
 
 impl Builder {
     /// Gives the nodes that whatever follows the plan must wait for.
-    fn add_plan(&mut self, plan: &Plan, entry: &[CUgraphNode]) -> Result<Vec<CUgraphNode>> {
+    fn add_plan(&mut self, plan: &Plan, entry: &[Node]) -> Result<Vec<Node>> {
         let (mut earlier, mut is_last) = (
             vec![Vec::new(); plan.nodes.len()],
             vec![true; plan.nodes.len()],
@@ -98,8 +101,8 @@ impl Builder {
             earlier[edge.to.index()].push(edge.from.index());
             is_last[edge.from.index()] = false;
         }
-        let mut ends: Vec<Vec<CUgraphNode>> = vec![Vec::new(); plan.nodes.len()];
-        let gather = |ends: &[Vec<CUgraphNode>], indices: &[usize]| {
+        let mut ends: Vec<Vec<Node>> = vec![Vec::new(); plan.nodes.len()];
+        let gather = |ends: &[Vec<Node>], indices: &[usize]| {
             let mut nodes: Vec<_> = indices
                 .iter()
                 .flat_map(|&index| &ends[index])
@@ -131,27 +134,18 @@ impl Builder {
         ))
     }
 
-    fn add_node(&mut self, kind: &Kind, mut after: Vec<CUgraphNode>) -> Result<Vec<CUgraphNode>> {
+    fn add_node(&mut self, kind: &Kind, after: Vec<Node>) -> Result<Vec<Node>> {
         let ops = kind.ops();
         for &op in ops {
-            self.checker.check(super::entry(op))?;
+            self.checker.check(Entry(Form::Op(op)))?;
         }
-        let Some(&RawGraph { context, raw }) = self.graph.as_ref() else {
+        let Some((gpu, graph, entered)) = &mut self.graph else {
             self.ops.extend(ops);
             return Ok(after);
         };
+        let place = After::new(Body::default(), &after);
         let commands = match kind {
-            Kind::Empty => {
-                let mut node = CUgraphNode::NULL;
-                let first = pointer(&after);
-                // SAFETY: the nodes are this graph's.
-                unsafe {
-                    context
-                        .driver
-                        .cuGraphAddEmptyNode(&mut node, raw, first, after.len())
-                }?;
-                return Ok(vec![node]);
-            }
+            Kind::Empty => return Ok(vec![graph.add_empty(place)?]),
             Kind::Transfer(transfer) if Command::plain(&transfer.op).is_some() => {
                 Vec::from_iter(Command::plain(&transfer.op))
             }
@@ -161,16 +155,13 @@ impl Builder {
                 } else {
                     Lowering::Fastest
                 };
-                let program = Program::in_graph(context, ops, lowering)?;
+                let program = Program::in_graph(gpu, ops, lowering)?;
                 let commands = program.commands.clone();
                 self.programs.push(program);
                 commands
             }
         };
-        for command in commands {
-            // SAFETY: the context is entered, and the nodes are this graph's.
-            after = vec![unsafe { command.add(context, raw, &after) }?];
-        }
-        Ok(after)
+        let last = Command::add_all(&commands, entered, graph, place)?.pop();
+        Ok(last.map_or(after, |last| vec![last]))
     }
 }

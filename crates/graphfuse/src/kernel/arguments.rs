@@ -2,102 +2,10 @@
 
 use std::sync::Arc;
 
-use graphfuse_plan::Region;
-use graphfuse_plan::graph::{Access, Accesses};
-
-use super::{Checked, Signature};
-use crate::graph::Memory;
-use crate::memory::{Allocation, Window};
-
-/// One argument, as the caller passed it.
-pub enum Given<'a> {
-    /// A value's bytes.
-    Value(&'a [u8]),
-    /// A buffer.
-    Memory(Lent<'a>),
-}
-
-impl<'a> Given<'a> {
-    /// What the kernel receives: the value, or the buffer's address.
-    #[inline]
-    pub(crate) fn bytes(&self) -> &'a [u8] {
-        match *self {
-            Self::Value(bytes) => bytes,
-            Self::Memory(Lent { window, .. }) => bytemuck::bytes_of(&window.start),
-        }
-    }
-}
-
-/// A buffer, and what its parameter allows.
-pub struct Lent<'a> {
-    pub(super) window: &'a Window,
-    pub(super) writes: bool,
-    pub(super) gaps: bool,
-}
-
-/// Where a buffer argument lies. It may be empty.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Span {
-    pub start: u64,
-    pub row: usize,
-    pub rows: usize,
-    pub pitch: usize,
-    pub writes: bool,
-    /// Where its address lies in [`Arguments::bytes`].
-    offset: u32,
-}
-
-/// A [`Span`] as it is stored.
-type Packed = [u64; 5];
-
-impl Span {
-    #[inline(always)]
-    fn new(lent: &Lent<'_>, offset: u32) -> Self {
-        let window = lent.window;
-        Self {
-            start: window.start,
-            row: window.row,
-            rows: window.rows,
-            pitch: window.pitch,
-            writes: lent.writes,
-            offset,
-        }
-    }
-
-    #[inline(always)]
-    fn pack(self) -> Packed {
-        let rest = u64::from(self.offset) << 1 | u64::from(self.writes);
-        [
-            self.start,
-            self.row as u64,
-            self.rows as u64,
-            self.pitch as u64,
-            rest,
-        ]
-    }
-
-    #[inline(always)]
-    fn unpack(&[start, row, rows, pitch, rest]: &Packed) -> Self {
-        Self {
-            start,
-            row: row as usize,
-            rows: rows as usize,
-            pitch: pitch as usize,
-            writes: rest & 1 == 1,
-            offset: (rest >> 1) as u32,
-        }
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.row * self.rows
-    }
-
-    #[inline]
-    pub fn region(&self) -> Option<Region> {
-        let [row, rows, pitch] = [self.row, self.rows, self.pitch].map(|size| size as u64);
-        Region::new(self.start, row, rows, pitch)
-    }
-}
+use super::check::CheckedArgs;
+use super::given::{Packed, Reader, Span};
+use super::param::{Signature, each_buffer};
+use crate::memory::Use;
 
 /// No span that is written shares a byte with another.
 ///
@@ -110,78 +18,9 @@ const fn words_before_bytes(spans: usize) -> usize {
     1 + spans * (size_of::<Packed>() / size_of::<u64>())
 }
 
-/// Hands out arguments in order.
-pub struct Reader<'a> {
-    bytes: &'a [u8],
-    spans: std::slice::Iter<'a, Packed>,
-}
-
-impl<'a> Reader<'a> {
-    pub(super) fn value(&mut self, size: usize) -> &'a [u8] {
-        self.bytes.split_off(..size).expect("as many as were given")
-    }
-
-    pub(super) fn span(&mut self) -> Span {
-        self.value(size_of::<u64>());
-        Span::unpack(self.spans.next().expect("as many as were given"))
-    }
-}
-
-/// Visits each buffer among `args`, with its index among the buffers and its span.
-#[inline(always)]
-pub(super) fn each_buffer<S: Signature>(
-    args: &S::Args<'_>,
-    mut visit: impl FnMut(usize, &Lent<'_>, Span),
-) {
-    let (mut index, mut offset) = (0, 0);
-    S::each(
-        args,
-        #[inline(always)]
-        |given| {
-            if let Given::Memory(lent) = &given {
-                visit(index, lent, Span::new(lent, offset));
-                index += 1;
-            }
-            offset += given.bytes().len() as u32;
-        },
-    );
-}
-
-impl<S: Signature> Checked<'_, '_, S> {
-    /// Adds what the buffers read and write to `accesses`.
-    #[inline(always)]
-    pub fn list(self, accesses: &mut Accesses) {
-        for writes in [false, true] {
-            each_buffer::<S>(
-                self.0,
-                #[inline(always)]
-                |_, _, span| {
-                    if span.writes == writes
-                        && let Some(region) = span.region()
-                    {
-                        accesses.add(Access { region, writes });
-                    }
-                },
-            );
-        }
-    }
-
-    /// The allocation behind each buffer.
-    #[inline(always)]
-    pub fn memory(self) -> Memory {
-        let mut memory = Memory::new();
-        each_buffer::<S>(
-            self.0,
-            #[inline(always)]
-            |_, lent, _| memory.push(lent.window.allocation.clone()),
-        );
-        memory
-    }
-}
-
 impl Arguments {
     #[inline(always)]
-    pub fn new<S: Signature>(Checked(args): Checked<'_, '_, S>) -> Self {
+    pub fn new<S: Signature>(CheckedArgs(args): CheckedArgs<'_, '_, S>) -> Self {
         let words = words_before_bytes(S::BUFFERS) + S::BYTES.div_ceil(size_of::<u64>());
         let mut this = Self(vec![S::BUFFERS as u64; words].into());
         let spans = this.0[1..].as_chunks_mut().0;
@@ -208,13 +47,15 @@ impl Arguments {
         bytemuck::cast_slice(&self.0[words_before_bytes(self.0[0] as usize)..])
     }
 
-    /// Whether the buffers among `args` are these, which have its signature and the allocations `memory`.
+    /// Undoes a [`pack`](Self::pack), given the [`bytes`](Self::bytes) before it.
+    pub fn restore(&mut self, bytes: &[u8]) {
+        let start = words_before_bytes(self.packed().len());
+        bytemuck::cast_slice_mut(&mut self.0[start..]).copy_from_slice(bytes);
+    }
+
+    /// Whether the buffers among `args` are these, which have its signature and these `uses`.
     #[inline(always)]
-    pub fn has_buffers_of<S: Signature>(
-        &self,
-        memory: &[Arc<Allocation>],
-        args: &S::Args<'_>,
-    ) -> bool {
+    pub fn has_buffers_of<S: Signature>(&self, uses: &[Use], args: &S::Args<'_>) -> bool {
         let (spans, mut same) = (
             self.0[1..words_before_bytes(S::BUFFERS)].as_chunks::<5>().0,
             true,
@@ -227,7 +68,7 @@ impl Arguments {
                 same = same
                     && (ours.start, ours.row, ours.rows, ours.pitch)
                         == (span.start, span.row, span.rows, span.pitch)
-                    && Arc::ptr_eq(&memory[index], &lent.window.allocation);
+                    && Arc::ptr_eq(&uses[index].allocation, &lent.window.allocation);
             },
         );
         same

@@ -1,27 +1,57 @@
 //! The rules for the buffers among a launch's arguments.
 
-use graphfuse_plan::graph::Access;
+use graphfuse_plan::graph::{Access, Accesses};
 
-use super::Signature;
-use super::arguments::{Given, Lent, each_buffer};
-use crate::memory::Window;
+use super::given::{Given, Lent};
+use super::param::{Signature, each_buffer};
+use crate::memory::{Use, Uses, Window};
 use crate::{Device, Error, Result};
 
 /// Arguments whose buffers suit their parameters, and share no byte unless both only read it.
-pub(crate) struct Checked<'a, 'b, S: Signature>(pub(super) &'a S::Args<'b>);
+pub(crate) struct CheckedArgs<'a, 'b, S: Signature>(pub(super) &'a S::Args<'b>);
 
-impl<S: Signature> Copy for Checked<'_, '_, S> {}
+impl<S: Signature> Copy for CheckedArgs<'_, '_, S> {}
 
-impl<S: Signature> Clone for Checked<'_, '_, S> {
+impl<S: Signature> Clone for CheckedArgs<'_, '_, S> {
     fn clone(&self) -> Self {
         *self
     }
 }
 
-impl<'a, 'b, S: Signature> Checked<'a, 'b, S> {
+impl<'a, 'b, S: Signature> CheckedArgs<'a, 'b, S> {
     #[inline(always)]
     pub fn new(device: &Device, args: &'a S::Args<'b>) -> Result<Self> {
         check::<S>(device, args).map(|()| Self(args))
+    }
+
+    /// Adds what the buffers read and write to `accesses`.
+    #[inline(always)]
+    pub fn list(self, accesses: &mut Accesses) {
+        for writes in [false, true] {
+            each_buffer::<S>(
+                self.0,
+                #[inline(always)]
+                |_, _, span| {
+                    if span.writes == writes
+                        && let Some(region) = span.region()
+                    {
+                        accesses.add(Access { region, writes });
+                    }
+                },
+            );
+        }
+    }
+
+    /// The allocation behind each buffer.
+    #[inline(always)]
+    pub fn uses(self) -> Uses {
+        let mut uses = Uses::new();
+        each_buffer::<S>(
+            self.0,
+            #[inline(always)]
+            |_, lent, _| uses.push(Use::new(&lent.window.allocation, lent.writes)),
+        );
+        uses
     }
 }
 
@@ -105,29 +135,5 @@ impl Window {
             it.start.wrapping_add(last_row.wrapping_add(it.row) as u64)
         };
         end(self) <= other.start || end(other) <= self.start
-    }
-
-    /// Whether work for `device` may read it or, if `writes`, write it.
-    #[inline(always)]
-    pub(crate) fn require_usable(&self, device: &Device, writes: bool) -> Result<()> {
-        let is_ours = std::ptr::eq(self.allocation.state, device.state);
-        match is_ours && (self.allocation.writable || !writes) {
-            true => Ok(()),
-            false => Err(self.unusable(device)),
-        }
-    }
-
-    #[cold]
-    fn unusable(&self, device: &Device) -> Error {
-        match self.allocation.state.device() {
-            owner if owner == *device => Error::invalid(
-                "it is read-only memory, but may be written",
-                "pass other memory, or wrap this with Access::ReadWrite",
-            ),
-            owner => Error::invalid(
-                format_args!("it is memory of {owner}, but the work is for {device}"),
-                format_args!("allocate it on {device}"),
-            ),
-        }
     }
 }

@@ -4,10 +4,15 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::arguments::Reader;
-use super::{Function, Kernel, Launch, Module, Rule, Signature, Twin};
-use crate::cuda::LoadedFunction;
-use crate::{Device, Error, Result};
+use super::call::{Declared, Twin};
+use super::given::Reader;
+use super::handle::{Kernel, Rule};
+use super::launch::Launch;
+use super::limits::Loaded;
+use super::module::Module;
+use super::param::Signature;
+use crate::device::Gpu;
+use crate::{Device, Error, Result, driver};
 
 /// What is known of a kernel. [`declare`](Self::declare) makes it one that safe code can launch.
 #[must_use]
@@ -74,26 +79,28 @@ impl<S: Signature> Declaration<S> {
     ///   the host's use while it runs.
     pub unsafe fn declare(self, device: &Device) -> Result<Kernel<S>> {
         let here = |error: Error| error.at(format_args!("kernel {:?}", self.name));
-        let load = |context| {
-            // SAFETY: passed on to the caller.
-            LoadedFunction::new(unsafe { self.module.load(context) }?, &self.name)
+        let load = |gpu: &'static Gpu| {
+            // SAFETY: the image ends where the driver will look for its end, and the caller promises valid code.
+            let load = |image: &[u8]| unsafe { driver::Module::new(gpu.context, image) };
+            let module = self.module.loaded(gpu.context, load)?;
+            // SAFETY: the caller promises that the parameters have the types of `S`.
+            Loaded::new(gpu, unsafe { module.function(&self.name, S::SIZES) }?)
         };
-        let loaded = device.context().map(load).transpose().map_err(here)?;
+        let loaded = device.gpu().map(load).transpose().map_err(here)?;
         // The driver tells the number of parameters only by failing, which a sanitizer reports.
         let stated = self.module.stated_sizes(&self.name);
-        if let Some(real) = stated.or_else(|| loaded.as_ref()?.parameter_sizes()) {
+        if let Some(real) = stated.or_else(|| loaded.as_ref()?.function.parameter_sizes()) {
             compare(S::SIZES, &real).map_err(here)?;
         }
-        let function = Function {
+        let declared = Declared {
             name: self.name,
             device: device.clone(),
-            sizes: S::SIZES,
             barrier: self.barrier,
             twin: self.twin,
             loaded,
         };
         Ok(Kernel {
-            function: Arc::new(function),
+            declared: Arc::new(declared),
             rules: self.rules.into(),
         })
     }

@@ -1,5 +1,6 @@
 //! The shape of a kernel launch.
 
+use crate::driver::Config;
 use crate::{Error, Result};
 
 /// A size in one, two or three dimensions: `n`, `[x, y]` or `[x, y, z]`.
@@ -49,7 +50,7 @@ const MOST_THREADS: u32 = 1024;
 const LARGEST_CLUSTER: u64 = 8;
 
 #[inline]
-pub(crate) fn volume(size: [u32; 3]) -> u64 {
+pub(super) fn volume(size: [u32; 3]) -> u64 {
     (size.iter()).fold(1, |all, &one| all.saturating_mul(one.into()))
 }
 
@@ -122,6 +123,26 @@ impl Launch {
     /// The threads in the whole grid, or `u64::MAX` if they are more.
     pub fn threads(&self) -> u64 {
         volume(self.grid).saturating_mul(volume(self.block))
+    }
+
+    #[inline(always)]
+    pub(super) fn config(&self) -> Config {
+        let Self {
+            grid,
+            block,
+            shared_bytes,
+            cluster,
+            cooperative,
+            priority,
+        } = *self;
+        Config {
+            grid,
+            block,
+            shared_bytes,
+            cluster,
+            cooperative,
+            priority,
+        }
     }
 
     /// Whether the driver can make one node into the other without instantiating it again.

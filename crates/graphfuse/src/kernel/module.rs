@@ -6,8 +6,9 @@ use std::sync::{Arc, Mutex};
 
 use graphfuse_sys::nvrtc;
 
-use crate::cuda::{Context, LoadedModule};
-use crate::{Error, ErrorKind, Result, lock};
+use crate::driver::{self, Context};
+use crate::mutex::lock;
+use crate::{Error, ErrorKind, Result};
 
 /// GPU code, from which [kernels](Self::kernel) are declared.
 ///
@@ -19,7 +20,7 @@ pub struct Module(Arc<Shared>);
 struct Shared {
     code: Code,
     /// By the GPU's ordinal.
-    loaded: Mutex<Vec<(u32, Arc<LoadedModule>)>>,
+    loaded: Mutex<Vec<(u32, Arc<driver::Module>)>>,
 }
 
 enum Code {
@@ -56,21 +57,22 @@ impl Module {
     /// The sizes of a kernel's parameters, where the code is text that states them.
     pub(super) fn stated_sizes(&self, name: &str) -> Option<Vec<usize>> {
         match &self.0.code {
-            Code::Ptx(text) => super::ptx::parameter_sizes(text, name),
+            Code::Ptx(text) => driver::parameter_sizes(text, name),
             _ => None,
         }
     }
 
-    /// # Safety
-    /// A binary must be a compiler's output, though it may be cut short.
-    #[allow(unsafe_code)]
-    pub(crate) unsafe fn load(&self, context: &'static Context) -> Result<Arc<LoadedModule>> {
+    /// The code on this GPU. The first call has `load` make it from an image: text that ends in a zero,
+    /// or a binary that is as long as its header says.
+    pub(super) fn loaded(
+        &self,
+        context: &Context,
+        load: impl FnOnce(&[u8]) -> Result<driver::Module>,
+    ) -> Result<Arc<driver::Module>> {
         let mut loaded = lock(&self.0.loaded);
         if let Some((_, module)) = loaded.iter().find(|it| it.0 == context.ordinal) {
             return Ok(module.clone());
         }
-        // SAFETY: text ends in a zero, and a binary is as long as its header says.
-        let load = |image: &[u8]| unsafe { LoadedModule::new(context, image) };
         let module = Arc::new(match &self.0.code {
             Code::Ptx(text) => load(terminated(text)?.as_bytes_with_nul()),
             Code::Binary(words, len) => {
@@ -98,15 +100,16 @@ fn terminated(text: &str) -> Result<CString> {
 /// Machine code, because a driver refuses PTX from an NVRTC newer than itself.
 fn compile(context: &Context, source: &str, options: &[String]) -> Result<Vec<u8>> {
     let target = nvrtc::Target {
-        driver: context.driver.version(),
-        architecture: context.architecture()?,
+        driver: context.version(),
+        architecture: context.architecture,
     };
     let options = Vec::from_iter(options.iter().map(String::as_str));
-    nvrtc::compile_cubin(source, "module.cu", &options, target).map_err(|cause| match cause {
-        nvrtc::Error::Absent(_) | nvrtc::Error::Unsuited(_) => {
-            Error::plain(ErrorKind::Unavailable, cause.to_string())
-        }
-        _ => Error::plain(ErrorKind::Invalid, cause.to_string()),
+    nvrtc::compile_cubin(source, "module.cu", &options, target).map_err(|cause| {
+        let kind = match cause {
+            nvrtc::Error::Absent(_) | nvrtc::Error::Unsuited(_) => ErrorKind::Unavailable,
+            _ => ErrorKind::Invalid,
+        };
+        Error::plain(kind, &cause).caused_by(cause)
     })
 }
 

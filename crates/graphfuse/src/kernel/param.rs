@@ -6,7 +6,7 @@ use std::ptr::with_exposed_provenance_mut;
 
 use bytemuck::Pod;
 
-use super::arguments::{Given, Lent, Reader};
+use super::given::{Given, Lent, Reader, Span};
 use super::rows::{Rows, RowsMut};
 use crate::Buffer;
 
@@ -106,9 +106,6 @@ buffers! {
     InOut2d(true, true): |span| -> RowsMut<'a, T> { RowsMut::new(span) }
 }
 
-/// The longest [`Signature`].
-pub(crate) const MOST_PARAMS: usize = 16;
-
 /// A tuple of up to 16 [`Param`]s, one for each parameter of the C function.
 pub trait Signature: sealed_tuple::Sealed + 'static {
     /// The tuple that the caller passes.
@@ -132,6 +129,26 @@ pub trait Signature: sealed_tuple::Sealed + 'static {
     /// The reader's arguments must have come from this type's `each`, and be lent for `'a`.
     #[doc(hidden)]
     unsafe fn views<'a>(reader: Reader<'_>) -> Self::Views<'a>;
+}
+
+/// Visits each buffer among `args`, with its index among the buffers and its span.
+#[inline(always)]
+pub(super) fn each_buffer<S: Signature>(
+    args: &S::Args<'_>,
+    mut visit: impl FnMut(usize, &Lent<'_>, Span),
+) {
+    let (mut index, mut offset) = (0, 0);
+    S::each(
+        args,
+        #[inline(always)]
+        |given| {
+            if let Given::Memory(lent) = &given {
+                visit(index, lent, Span::new(lent, offset));
+                index += 1;
+            }
+            offset += given.bytes().len() as u32;
+        },
+    );
 }
 
 mod sealed_tuple {
@@ -158,7 +175,7 @@ macro_rules! tuples {
 
             unsafe fn views<'a>(mut reader: Reader<'_>) -> Self::Views<'a> {
                 ($(
-                    // SAFETY: passed on to the caller.
+                    // SAFETY: `each` gave the arguments in this order, and the caller lends them.
                     unsafe { $name::view(&mut reader) },
                 )*)
             }

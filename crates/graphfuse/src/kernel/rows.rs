@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use std::ops::{Index, IndexMut};
 use std::ptr::with_exposed_provenance_mut;
 
-use super::arguments::Span;
+use super::given::Span;
 
 /// Rows to read, indexed as `rows[y][x]`.
 pub struct Rows<'a, T>(Span, PhantomData<&'a [T]>);

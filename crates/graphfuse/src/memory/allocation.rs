@@ -2,14 +2,17 @@
 #![allow(unsafe_code)]
 
 use std::alloc::{self, Layout};
+use std::ops::Range;
 use std::ptr::with_exposed_provenance_mut;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use graphfuse_plan::{Region, graph::Place};
 
-use super::gate::Gate;
-use crate::device::State;
-use crate::{Error, ErrorKind, Result};
+use super::registry::Registry;
+use crate::device::{Gpu, PerDevice, State};
+use crate::mutex::{Owner, lock};
+use crate::{Error, ErrorKind, Result, driver};
 
 /// What every allocation's address is a multiple of, on both devices.
 pub(crate) const ALIGNMENT: usize = 256;
@@ -34,53 +37,65 @@ pub(crate) struct Allocation {
     pub place: Place,
     /// The row and the rows of a pitched allocation, the rest of which is padding.
     pub pitched: OnceLock<(usize, usize)>,
-    /// Present where the host reads and writes the bytes directly.
-    pub(super) gate: Option<Gate>,
+    exposures: AtomicUsize,
     storage: Storage,
 }
 
 enum Storage {
     Heap {
-        base: usize,
-        layout: Layout,
+        _memory: Heap,
     },
-    Driver,
-    /// The mutex only makes the owner `Sync`.
+    Driver {
+        _memory: driver::Memory,
+    },
     Foreign {
-        _owner: Mutex<Box<dyn Send>>,
+        _owner: Owner,
     },
     /// It exists only while the graph with this id runs, and its addresses are made up.
     Scratch(u64),
     Nothing,
 }
 
+struct Heap {
+    base: usize,
+    layout: Layout,
+}
+
+/// While this lives, a graph that another library launches may write the allocation at any time.
+pub(crate) struct Exposure(Arc<Allocation>);
+
+impl Exposure {
+    pub(super) fn new(allocation: &Arc<Allocation>) -> Self {
+        allocation.exposures.fetch_add(1, Ordering::AcqRel);
+        Self(allocation.clone())
+    }
+}
+
+impl Drop for Exposure {
+    fn drop(&mut self) {
+        self.0.exposures.fetch_sub(1, Ordering::AcqRel);
+    }
+}
+
+fn registry(state: &State) -> &'static Mutex<Registry<Allocation>> {
+    static REGISTRIES: PerDevice<Mutex<Registry<Allocation>>> = PerDevice::new();
+    REGISTRIES.of(state).get_or_init(Mutex::default)
+}
+
 impl Allocation {
     /// Zeroed memory of the device or, if `pinned`, host memory that the device can reach.
     pub fn new(state: &'static State, bytes: usize, pinned: bool) -> Result<Arc<Self>> {
-        let (start, storage) = match &state.cuda {
+        let (start, storage) = match &state.gpu {
             _ if bytes == 0 => (ALIGNMENT as u64, Storage::Nothing),
-            None => heap(bytes)?,
-            Some(context) => {
-                let start = context.allocate(bytes, pinned);
-                (
-                    start.map_err(|error| error.at(format_args!("allocating {bytes} bytes")))?,
-                    Storage::Driver,
-                )
-            }
+            None => on_heap(bytes)?,
+            Some(gpu) => on_gpu(gpu, bytes, pinned)
+                .map_err(|error| error.at(format_args!("allocating {bytes} bytes")))?,
         };
-        let place = if pinned {
-            Place::Pinned
-        } else {
-            Place::Device(state.device().ordinal().unwrap_or(0))
-        };
-        Ok(Self::register(
-            state,
-            start,
-            bytes as u64,
-            true,
-            place,
-            storage,
-        ))
+        let mut allocation = Self::of(state, start, bytes as u64, storage);
+        if pinned {
+            allocation.place = Place::Pinned;
+        }
+        Ok(allocation.register())
     }
 
     /// # Safety
@@ -91,33 +106,21 @@ impl Allocation {
         bytes: u64,
         access: Access,
         place: Place,
-        owner: Box<dyn Send>,
+        owner: Owner,
     ) -> Arc<Self> {
-        let storage = Storage::Foreign {
-            _owner: Mutex::new(owner),
-        };
-        Self::register(
-            state,
-            start,
-            bytes,
-            access == Access::ReadWrite,
-            place,
-            storage,
-        )
+        let mut allocation = Self::of(state, start, bytes, Storage::Foreign { _owner: owner });
+        (allocation.writable, allocation.place) = (access == Access::ReadWrite, place);
+        allocation.register()
     }
 
     /// Stands for the memory of an allocation node. No descriptor can name it.
     pub fn scratch(state: &'static State, graph: u64, start: u64, bytes: u64) -> Arc<Self> {
-        Arc::new(Self {
-            state,
-            start,
-            bytes,
-            writable: true,
-            place: Place::Device(state.device().ordinal().unwrap_or(0)),
-            pitched: OnceLock::new(),
-            gate: None,
-            storage: Storage::Scratch(graph),
-        })
+        Arc::new(Self::of(state, start, bytes, Storage::Scratch(graph)))
+    }
+
+    /// One of the device's that holds `bytes`, and that is writable if `write` asks for it.
+    pub fn find(state: &State, bytes: Range<u64>, write: bool) -> Option<Arc<Self>> {
+        lock(registry(state)).find(bytes, write)
     }
 
     /// The id of the graph that allocates it, if one does.
@@ -143,31 +146,32 @@ impl Allocation {
 
     /// Whether the host may touch the bytes directly, so that work on them needs a lock.
     #[inline]
-    pub fn is_gated(&self) -> bool {
-        self.gate.is_some()
+    pub fn is_host_memory(&self) -> bool {
+        self.place == Place::Pinned || self.state.gpu.is_none() && self.scratch_of().is_none()
     }
 
-    fn register(
-        state: &'static State,
-        start: u64,
-        bytes: u64,
-        writable: bool,
-        place: Place,
-        storage: Storage,
-    ) -> Arc<Self> {
-        let gate = (state.cuda.is_none() || place == Place::Pinned).then(Gate::default);
-        let allocation = Arc::new(Self {
+    /// Only a holder of the lock can begin an [`Exposure`].
+    pub(super) fn is_exposed(&self) -> bool {
+        self.exposures.load(Ordering::Acquire) > 0
+    }
+
+    fn of(state: &'static State, start: u64, bytes: u64, storage: Storage) -> Self {
+        Self {
             state,
             start,
             bytes,
-            writable,
-            place,
+            writable: true,
+            place: Place::Device(state.device().ordinal().unwrap_or(0)),
             pitched: OnceLock::new(),
-            gate,
+            exposures: 0.into(),
             storage,
-        });
-        state.registry.insert(&allocation);
-        allocation
+        }
+    }
+
+    fn register(self) -> Arc<Self> {
+        let (bytes, it) = (self.start..self.start + self.bytes, Arc::new(self));
+        lock(registry(it.state)).insert(&it, bytes, it.writable, it.is_foreign());
+        it
     }
 
     pub fn is_foreign(&self) -> bool {
@@ -180,7 +184,14 @@ impl Allocation {
     }
 }
 
-fn heap(bytes: usize) -> Result<(u64, Storage)> {
+fn on_gpu(gpu: &Gpu, bytes: usize, pinned: bool) -> Result<(u64, Storage)> {
+    gpu.collect();
+    let mut memory = gpu.allocate(bytes, pinned)?;
+    memory.zero()?;
+    Ok((memory.address(), Storage::Driver { _memory: memory }))
+}
+
+fn on_heap(bytes: usize) -> Result<(u64, Storage)> {
     let failed = || {
         Error::new(
             ErrorKind::OutOfMemory,
@@ -195,29 +206,28 @@ fn heap(bytes: usize) -> Result<(u64, Storage)> {
         0 => Err(failed()),
         base => Ok((
             base.next_multiple_of(ALIGNMENT) as u64,
-            Storage::Heap { base, layout },
+            Storage::Heap {
+                _memory: Heap { base, layout },
+            },
         )),
+    }
+}
+
+impl Drop for Heap {
+    fn drop(&mut self) {
+        // SAFETY: `on_heap` allocated it with this layout, and the CPU's work holds its memory until it ends.
+        unsafe { alloc::dealloc(with_exposed_provenance_mut(self.base), self.layout) }
     }
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        self.state.registry.remove(self);
-        let (start, pinned) = (self.start, self.place == Place::Pinned);
-        match (
-            std::mem::replace(&mut self.storage, Storage::Nothing),
-            &self.state.cuda,
-        ) {
-            // SAFETY: `heap` allocated it with this layout, and CPU work holds its memory until it ends.
-            (Storage::Heap { base, layout }, _) => unsafe {
-                alloc::dealloc(with_exposed_provenance_mut(base), layout)
-            },
-            (Storage::Driver, Some(context)) => {
-                // SAFETY: `allocate` gave the address, and no new work can name it.
-                context.retire(move || unsafe { context.free(start, pinned) })
-            }
-            (owner @ Storage::Foreign { .. }, Some(context)) => context.retire(move || drop(owner)),
-            _ => {}
+        lock(registry(self.state)).remove(self, self.start);
+        if let (Some(gpu), Storage::Driver { .. } | Storage::Foreign { .. }) =
+            (&self.state.gpu, &self.storage)
+        {
+            let storage = std::mem::replace(&mut self.storage, Storage::Nothing);
+            gpu.retire(move || drop(storage));
         }
     }
 }

@@ -1,5 +1,4 @@
 //! Typed buffers, and views of them.
-#![allow(unsafe_code)]
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -7,9 +6,12 @@ use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
 use bytemuck::Pod;
+use graphfuse_plan::rules::{Rule, Violation};
 use graphfuse_plan::{Region, graph::Place};
 
 use super::allocation::{ALIGNMENT, Access, Allocation};
+use crate::device::place_of;
+use crate::mutex::Owner;
 use crate::{Device, Error, Result};
 
 /// What the driver rounds a pitch up to. The CPU does the same, so that offsets agree.
@@ -62,6 +64,39 @@ impl Window {
     pub fn is_contiguous(&self) -> bool {
         self.rows <= 1 || self.row == self.pitch || self.row == 0
     }
+
+    /// Whether work for `device` may read it or, if `writes`, write it.
+    #[inline(always)]
+    pub fn require_usable(&self, device: &Device, writes: bool) -> Result<()> {
+        let is_ours = std::ptr::eq(self.allocation.state, device.state);
+        match is_ours && (self.allocation.writable || !writes) {
+            true => Ok(()),
+            false => Err(self.unusable(device)),
+        }
+    }
+
+    #[cold]
+    fn unusable(&self, device: &Device) -> Error {
+        match self.allocation.state.device() {
+            owner if owner == *device => Error::invalid(
+                "it is read-only memory, but may be written",
+                "pass other memory, or wrap this with Access::ReadWrite",
+            ),
+            owner => Error::invalid(
+                format_args!("it is memory of {owner}, but the work is for {device}"),
+                format_args!("allocate it on {device}"),
+            ),
+        }
+    }
+}
+
+pub(crate) fn read_only() -> Violation {
+    Violation::new(
+        Rule::ReadOnly,
+        "dst",
+        "is read-only memory",
+        "write to other memory, or wrap this with Access::ReadWrite",
+    )
 }
 
 fn too_large<T>(count: impl fmt::Display) -> Error {
@@ -120,6 +155,7 @@ impl Device {
     ///   until `owner` is dropped. On the CPU they must be initialised.
     /// - While graphfuse works on bytes that the host can reach, the host must not use them in any
     ///   other way, another buffer that wraps them on another thread included.
+    #[allow(unsafe_code)]
     pub unsafe fn wrap<T: Pod>(
         &self,
         address: u64,
@@ -142,11 +178,11 @@ impl Device {
         }
         check_aligned::<T>(address, 0)?;
         let place = self
-            .context()
-            .map_or(Ok(Place::Device(0)), |context| context.place_of(address))?;
-        // SAFETY: passed on to the caller.
+            .gpu()
+            .map_or(Ok(Place::Device(0)), |gpu| place_of(gpu.context, address))?;
+        // SAFETY: the caller promises these bytes, with this access, for as long as the owner lives.
         Ok(Buffer::whole(unsafe {
-            Allocation::foreign(self.state, address, bytes, access, place, Box::new(owner))
+            Allocation::foreign(self.state, address, bytes, access, place, Owner::new(owner))
         }))
     }
 }

@@ -2,14 +2,17 @@
 
 mod allocation;
 mod buffer;
-mod gate;
+mod bytes;
 mod held;
+mod host;
+mod locks;
 mod registry;
-mod transfer;
+
+use std::sync;
 
 pub use allocation::Access;
 pub(crate) use allocation::Allocation;
 pub use buffer::Buffer;
-pub(crate) use buffer::{Window, within};
-pub(crate) use held::Held;
-pub(crate) use registry::Registry;
+pub(crate) use buffer::{Window, read_only, within};
+pub(crate) use bytes::{Progress, run, run_here, run_one};
+pub(crate) use held::{Held, Use, Uses};

@@ -1,0 +1,46 @@
+//! graphfuse's own kernels, loaded when first needed.
+
+use std::sync::Mutex;
+
+use super::gpu::Gpu;
+use super::handle::PerDevice;
+use crate::Result;
+use crate::driver::{Function, load_library};
+use crate::mutex::lock;
+
+/// One file of PTX, which stays loaded.
+pub(crate) struct Library {
+    /// It ends in a zero.
+    ptx: &'static str,
+    names: &'static [&'static str],
+    loaded: PerDevice<Vec<Function>>,
+    loading: Mutex<()>,
+}
+
+impl Library {
+    pub const fn new(ptx: &'static str, names: &'static [&'static str]) -> Self {
+        Self {
+            ptx,
+            names,
+            loaded: PerDevice::new(),
+            loading: Mutex::new(()),
+        }
+    }
+
+    /// The kernel whose name has this index.
+    pub fn function(&'static self, gpu: &Gpu, index: usize) -> Result<&'static Function> {
+        let slot = self.loaded.of_gpu(gpu);
+        if slot.get().is_none() {
+            let _alone = lock(&self.loading);
+            if slot.get().is_none() {
+                _ = slot.set(load_library(gpu.context, self.ptx, self.names)?);
+            }
+        }
+        Ok(&self.loaded(gpu)[index])
+    }
+
+    /// All its kernels, or none if none has been needed yet.
+    pub fn loaded(&'static self, gpu: &Gpu) -> &'static [Function] {
+        self.loaded.of_gpu(gpu).get().map_or(&[], Vec::as_slice)
+    }
+}

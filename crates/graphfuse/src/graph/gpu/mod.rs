@@ -1,0 +1,7 @@
+//! Whole graphs on a GPU.
+
+mod backend;
+mod lower;
+mod lowered;
+
+pub(super) use backend::{Edit, GpuBackend, launched_in_capture};

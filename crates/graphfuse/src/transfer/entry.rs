@@ -1,0 +1,199 @@
+//! One fill or copy, as the user describes it.
+
+use std::fmt;
+
+use bytemuck::Pod;
+use graphfuse_plan::{Op, rules};
+
+use crate::memory::Window;
+use crate::{Buffer, CUDA_MEMSET_NODE_PARAMS};
+
+graphfuse_native::native_struct! {
+    /// A copy: `height` rows of `width` bytes, at any alignment.
+    ///
+    /// This 48-byte C struct is the counterpart of [`CUDA_MEMSET_NODE_PARAMS`]. Each side must lie
+    /// inside one allocation, and the two may not share a byte.
+    #[derive(PartialEq, Eq, Hash, Pod, bytemuck::Zeroable)]
+    pub struct CopyParams {
+        /// The address of the first byte written.
+        pub dst: u64,
+        /// The bytes from one written row's start to the next. Ignored when `height` is 1.
+        pub dst_pitch: usize,
+        /// The address of the first byte read.
+        pub src: u64,
+        /// The bytes from one read row's start to the next. Ignored when `height` is 1.
+        pub src_pitch: usize,
+        /// The length of a row, in **bytes**. It must be at least 1.
+        pub width: usize,
+        /// The number of rows: 1 for a contiguous copy, and never 0.
+        pub height: usize,
+    }
+}
+
+const _: () = assert!(size_of::<CopyParams>() == 48, "CUDA needs a 64-bit target");
+
+/// One fill or copy, from buffers or from a descriptor. It is checked when it is put to use.
+///
+/// An entry over an empty buffer does nothing.
+#[derive(Clone)]
+pub struct Entry(pub(crate) Form);
+
+#[derive(Clone)]
+pub(crate) enum Form {
+    RawFill(rules::Fill),
+    RawCopy(rules::Copy),
+    /// A valid shape, at addresses that still have to be looked up.
+    Op(Op),
+    /// The value's bytes repeat every `period`. Only a period of up to 8 has a meaningful `value`.
+    Fill {
+        dst: Window,
+        value: u64,
+        period: usize,
+    },
+    Copy {
+        dst: Window,
+        src: Window,
+    },
+    Fence,
+}
+
+/// A typed value as a fill's element.
+#[derive(Clone, Copy)]
+pub(crate) struct Repeat {
+    pub value: u64,
+    pub period: usize,
+}
+
+impl Repeat {
+    /// The shortest period that `T` gets. It is as long as its alignment and the driver allow, so that
+    /// the element size, which an update cannot change in place, does not depend on the value.
+    const fn least<T>() -> usize {
+        if align_of::<T>() < 4 {
+            align_of::<T>()
+        } else {
+            4
+        }
+    }
+
+    pub fn zero<T>() -> Self {
+        let period = Self::least::<T>();
+        Self { value: 0, period }
+    }
+
+    #[inline]
+    pub fn of<T: Pod>(value: &T) -> Self {
+        let bytes = bytemuck::bytes_of(value);
+        let repeats = |&period: &usize| {
+            period >= Self::least::<T>()
+                && bytes.len().is_multiple_of(period)
+                && bytes
+                    .get(period..)
+                    .is_none_or(|rest| bytes.starts_with(rest))
+        };
+        let period = [1, 2, 4, 8]
+            .into_iter()
+            .find(repeats)
+            .unwrap_or(bytes.len());
+        let mut value = [0; 8];
+        let kept = period.min(8).min(bytes.len());
+        value[..kept].copy_from_slice(&bytes[..kept]);
+        let value = u64::from_le_bytes(value);
+        Self { value, period }
+    }
+}
+
+impl Entry {
+    /// Sets every byte to zero.
+    pub fn zero<T: Pod>(dst: impl AsRef<Buffer<T>>) -> Self {
+        Self::repeating(&dst.as_ref().window, Repeat::zero::<T>())
+    }
+
+    /// Sets every element to `value`, which has 1, 2, 4 or 8 bytes or repeats such a run of bytes.
+    pub fn fill<T: Pod>(dst: impl AsRef<Buffer<T>>, value: T) -> Self {
+        Self::repeating(&dst.as_ref().window, Repeat::of(&value))
+    }
+
+    pub(crate) fn repeating(dst: &Window, Repeat { value, period }: Repeat) -> Self {
+        let dst = dst.clone();
+        Self(Form::Fill { dst, value, period })
+    }
+
+    /// Copies `src` to `dst`. They have the same shape, or one has no gaps and as many elements.
+    pub fn copy<T: Pod>(dst: impl AsRef<Buffer<T>>, src: impl AsRef<Buffer<T>>) -> Self {
+        Self(Form::Copy {
+            dst: dst.as_ref().window.clone(),
+            src: src.as_ref().window.clone(),
+        })
+    }
+
+    /// Makes all earlier entries of a [`Batch`](crate::Batch) land before any later one, for whoever
+    /// watches the memory meanwhile: a kernel on another stream, a peer GPU or the host.
+    ///
+    /// Put it between data and the flag that announces them. It costs a launch.
+    pub fn fence() -> Self {
+        Self(Form::Fence)
+    }
+}
+
+/// A descriptor as the rules take it.
+#[inline]
+pub(crate) fn unchecked_fill(fill: CUDA_MEMSET_NODE_PARAMS) -> rules::Fill {
+    rules::Fill {
+        dst: fill.dst,
+        pitch: fill.pitch as u64,
+        value: fill.value.into(),
+        element_size: fill.element_size.into(),
+        width: fill.width as u64,
+        height: fill.height as u64,
+    }
+}
+
+impl From<CUDA_MEMSET_NODE_PARAMS> for Entry {
+    #[inline]
+    fn from(fill: CUDA_MEMSET_NODE_PARAMS) -> Self {
+        Self(Form::RawFill(unchecked_fill(fill)))
+    }
+}
+
+impl From<CopyParams> for Entry {
+    #[inline]
+    fn from(copy: CopyParams) -> Self {
+        Self(Form::RawCopy(rules::Copy {
+            dst: copy.dst,
+            dst_pitch: copy.dst_pitch as u64,
+            src: copy.src,
+            src_pitch: copy.src_pitch as u64,
+            width: copy.width as u64,
+            height: copy.height as u64,
+        }))
+    }
+}
+
+impl<T: Clone + Into<Self>> From<&T> for Entry {
+    #[inline]
+    fn from(entry: &T) -> Self {
+        entry.clone().into()
+    }
+}
+
+impl<T: Clone + Into<Self>> From<&mut T> for Entry {
+    #[inline]
+    fn from(entry: &mut T) -> Self {
+        entry.clone().into()
+    }
+}
+
+impl fmt::Debug for Entry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Form::RawFill(fill) => fill.fmt(f),
+            Form::RawCopy(copy) => copy.fmt(f),
+            Form::Op(op) => op.fmt(f),
+            Form::Fence => f.write_str("fence"),
+            Form::Fill { dst, value, .. } => write!(f, "fill {:?} with {value:#x}", dst.region()),
+            Form::Copy { dst, src } => {
+                write!(f, "copy to {:?} from {:?}", dst.region(), src.region())
+            }
+        }
+    }
+}
