@@ -55,6 +55,11 @@ impl PooledMemory {
         })
     }
 
+    /// Frees what the pool keeps.
+    pub fn empty_pool(gpu: &Gpu) {
+        let _spare = std::mem::take(&mut *lock(spare(gpu)));
+    }
+
     fn first(&self, bytes: usize) -> Option<Region> {
         assert!(self.memory.as_ref().is_some_and(|it| bytes <= it.bytes()));
         Region::linear(self.address, bytes as u64)

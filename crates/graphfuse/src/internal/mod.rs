@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 
 use graphfuse_plan::Op;
 
+use crate::device::PooledMemory;
 pub use crate::driver::leave_threads_as_found;
 use crate::driver::{After, Graph, Pointer};
 pub use crate::interrupt::{poll_until, set_interrupt};
 use crate::transfer::{self, Command, Form};
-use crate::{Batch, Entry, Result, Stream};
+use crate::{Batch, Device, Entry, Result, Stream};
 pub use unfused::Unfused;
 
 /// Makes `later` wait for `earlier`, unless only one is being captured, so that its work does not run now.
@@ -25,6 +26,11 @@ pub fn order(earlier: &Stream, later: &Stream) -> Result<()> {
 /// The GPU that the memory at `address` belongs to or was pinned for. It opens none.
 pub fn ordinal_of(address: u64) -> Result<Option<u32>> {
     Pointer::ordinal_of(address)
+}
+
+/// Frees the device memory that is kept for later tables, so that it is not taken for a leak.
+pub fn empty_pool(device: &Device) {
+    device.gpu().into_iter().for_each(PooledMemory::empty_pool);
 }
 
 /// An entry for work whose shape has been checked already.

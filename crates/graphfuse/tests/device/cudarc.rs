@@ -19,6 +19,7 @@ tests! {
         a_capture_ends_whatever_its_closure_does,
         dropping_and_sharing_leave_a_capture_valid,
         another_context_is_refused,
+        a_cudarc_graph_cannot_change_a_slice,
     ],
 }
 
@@ -205,5 +206,22 @@ fn another_context_is_refused(_: &Device) -> Outcome {
             .to_string()
             .contains("CudaContext::new")
     );
+    Ok(())
+}
+
+fn a_cudarc_graph_cannot_change_a_slice(device: &Device) -> Outcome {
+    let (theirs, pinned) = (untracked()?, device.alloc_pinned::<u32>(2)?);
+    let (ours, mut batch) = (
+        Stream::try_from(&theirs)?,
+        device.batch([Entry::fill(&pinned, 7)])?,
+    );
+    theirs.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
+    batch.run_on(&ours)?;
+    let graph = theirs.end_capture(CUgraphInstantiate_flags(0))?.unwrap();
+    let seen = pinned.with_slice(|slice| {
+        graph.launch().and_then(|()| theirs.synchronize()).unwrap();
+        std::hint::black_box(slice).to_vec()
+    })?;
+    assert_eq!([seen, pinned.download()?], [[0, 0], [7, 7]]);
     Ok(())
 }

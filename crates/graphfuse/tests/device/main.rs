@@ -1,5 +1,8 @@
 //! Every test here runs once on the CPU and once on a GPU, where it is ignored if there is none.
+//! On Linux, a second process then runs the GPU's tests against the stand-in driver.
 #![allow(unsafe_code)]
+
+use std::process::ExitCode;
 
 use graphfuse::Device;
 use libtest_mimic::{Arguments, Trial};
@@ -22,10 +25,12 @@ mod graphs;
 mod guards;
 mod lifetimes;
 mod live;
+mod locks;
 mod memory;
 mod model;
 mod raw;
 mod refusals;
+mod stand_in;
 mod tables;
 mod verdicts;
 
@@ -56,8 +61,11 @@ const MODULES: &[&[Test]] = &[
     live::random::TESTS,
     live::reports::TESTS,
     live::updates::TESTS,
+    locks::TESTS,
     memory::TESTS,
     refusals::TESTS,
+    stand_in::failures::TESTS,
+    stand_in::lowering::TESTS,
     tables::TESTS,
     verdicts::TESTS,
 ];
@@ -73,6 +81,7 @@ enum On {
     Hopper,
     /// Both, but it takes 12 GiB, so without a GPU only `--ignored` runs it.
     Large,
+    StandIn,
 }
 
 struct Test {
@@ -90,11 +99,25 @@ fn quick() -> bool {
     std::env::var_os("GRAPHFUSE_TEST_QUICK").is_some()
 }
 
-fn main() {
-    let mut arguments = Arguments::from_args();
-    let gpu = Device::cuda(0);
-    if std::env::var_os("GRAPHFUSE_REQUIRE_GPU").is_some() {
-        gpu.as_ref().expect("GRAPHFUSE_REQUIRE_GPU is set");
+/// Each label that the test runs under in this process, and whether it is ignored there.
+fn labels(test: &Test, has_gpu: bool) -> Vec<(&'static str, bool)> {
+    let too_large = !has_gpu || quick();
+    match (test.on, stand_in::is_loaded()) {
+        (On::Cpu | On::Large, true) | (On::StandIn, false) => vec![],
+        (_, true) => Vec::from_iter(stand_in::can_run(test).then_some(("stand_in", false))),
+        (On::Both, _) => vec![("cpu", false), ("cuda", !has_gpu)],
+        (On::Cpu, _) => vec![("cpu", false)],
+        (On::Gpu, _) => vec![("cuda", !has_gpu)],
+        (On::Hopper, _) => vec![("cuda", !has_gpu || !raw::is_hopper())],
+        (On::Large, _) => vec![("cpu", too_large), ("cuda", too_large)],
+    }
+}
+
+fn main() -> ExitCode {
+    let (mut arguments, gpu) = (Arguments::from_args(), Device::cuda(0));
+    let requires_gpu = std::env::var_os("GRAPHFUSE_REQUIRE_GPU").is_some();
+    if requires_gpu || stand_in::is_loaded() {
+        gpu.as_ref().expect("these tests need a driver");
     }
     if gpu.is_ok() {
         // Tests stall streams and measure free memory.
@@ -102,22 +125,30 @@ fn main() {
     }
     let mut trials = Vec::new();
     for test in MODULES.iter().copied().flatten() {
-        for (label, other, device) in [
-            ("cpu", On::Gpu, Ok(Device::cpu())),
-            ("cuda", On::Cpu, gpu.clone()),
-        ] {
-            if test.on != other && (test.on, label) != (On::Hopper, "cpu") {
-                let (name, missing) = (
-                    test.name.replacen("device", label, 1),
-                    device.is_err()
-                        || test.on == On::Hopper && !raw::is_hopper()
-                        || test.on == On::Large && (gpu.is_err() || quick()),
-                );
-                trials.push(
-                    Trial::test(name, move || Ok((test.run)(&device?)?)).with_ignored_flag(missing),
-                );
-            }
+        for (label, is_ignored) in labels(test, gpu.is_ok()) {
+            let device = if label == "cpu" {
+                Ok(Device::cpu())
+            } else {
+                gpu.clone()
+            };
+            let run = move || {
+                let outcome = (test.run)(&device?);
+                Ok(if stand_in::is_loaded() {
+                    stand_in::no_complaints().and(outcome)
+                } else {
+                    outcome
+                }?)
+            };
+            let name = test
+                .name
+                .replacen("device::stand_in", "device", 1)
+                .replacen("device", label, 1);
+            trials.push(Trial::test(name, run).with_ignored_flag(is_ignored));
         }
     }
-    libtest_mimic::run(&arguments, trials).exit();
+    let mut passed = !libtest_mimic::run(&arguments, trials).has_failed();
+    if cfg!(target_os = "linux") && !requires_gpu && !stand_in::is_loaded() {
+        passed &= stand_in::run_again().expect("Cargo builds the stand-in beside this program");
+    }
+    ExitCode::from(u8::from(!passed))
 }

@@ -20,7 +20,7 @@ pub unsafe fn symbol<F: Copy>(name: &str) -> F {
     } else {
         "libcuda.so.1"
     };
-    // SAFETY: passed on to the caller. graphfuse keeps the library loaded.
+    // SAFETY: the caller promises the signature, and graphfuse keeps the library loaded.
     unsafe {
         let library = libloading::Library::new(library).unwrap();
         *library.get(name.as_bytes()).unwrap()
@@ -49,31 +49,61 @@ pub enum Left {
 impl Left {
     pub const ALL: [Self; 3] = [Self::Ours, Self::Nothing, Self::Foreign];
 
-    /// Runs `work` in this state, where `device` is a GPU.
+    /// Runs `work` in this state, where `device` is a GPU. A foreign context is made for it, and destroyed.
     pub fn during<R>(self, device: &Device, work: impl FnOnce() -> R) -> R {
-        if matches!(self, Self::Ours) || device.ordinal().is_none() {
-            return work();
+        match self {
+            _ if device.ordinal().is_none() => work(),
+            Self::Ours => work(),
+            Self::Nothing => with_context(CUcontext::NULL, work),
+            Self::Foreign => Foreign::new(0).during(work),
         }
+    }
+}
+
+fn with_context<R>(context: CUcontext, work: impl FnOnce() -> R) -> R {
+    let (mut before, mut after) = Default::default();
+    // SAFETY: the pointers are valid, and both contexts are live or null.
+    unsafe {
+        cuda().cuCtxGetCurrent(&mut before).unwrap();
+        cuda().cuCtxSetCurrent(context).unwrap();
+        let result = work();
+        cuda().cuCtxGetCurrent(&mut after).unwrap();
+        cuda().cuCtxSetCurrent(before).unwrap();
+        assert!(
+            context.is_null() || after == context,
+            "the other library's context stays current"
+        );
+        result
+    }
+}
+
+/// Another library's context on the first GPU.
+pub struct Foreign(pub CUcontext);
+
+impl Foreign {
+    pub fn new(flags: u32) -> Self {
         type Create = unsafe extern "system" fn(*mut CUcontext, u32, CUdevice) -> i32;
-        type Destroy = unsafe extern "system" fn(CUcontext) -> i32;
-        let (mut before, mut left, mut after) = Default::default();
-        // SAFETY: the signatures are the functions', the pointers are valid, and we made the context
-        // that is destroyed.
+        let mut context = CUcontext::NULL;
+        // SAFETY: this is the function's signature, and the pointers are valid.
         unsafe {
-            cuda().cuCtxGetCurrent(&mut before).unwrap();
-            cuda().cuCtxSetCurrent(CUcontext::NULL).unwrap();
-            if let Self::Foreign = self {
-                assert_eq!(symbol::<Create>("cuCtxCreate_v2")(&mut left, 0, 0), 0);
-            }
-            let result = work();
-            if let Self::Foreign = self {
-                cuda().cuCtxGetCurrent(&mut after).unwrap();
-                assert_eq!(after, left, "the other library's context stays current");
-                assert_eq!(symbol::<Destroy>("cuCtxDestroy_v2")(left), 0);
-            }
-            cuda().cuCtxSetCurrent(before).unwrap();
-            result
+            assert_eq!(
+                symbol::<Create>("cuCtxCreate_v2")(&mut context, flags, 0),
+                0
+            );
+            cuda().cuCtxPopCurrent(&mut CUcontext::default()).unwrap();
         }
+        Self(context)
+    }
+
+    pub fn during<R>(&self, work: impl FnOnce() -> R) -> R {
+        with_context(self.0, work)
+    }
+}
+
+impl Drop for Foreign {
+    fn drop(&mut self) {
+        // SAFETY: this is the function's signature, and we made the context.
+        unsafe { symbol::<unsafe extern "system" fn(CUcontext) -> i32>("cuCtxDestroy_v2")(self.0) };
     }
 }
 

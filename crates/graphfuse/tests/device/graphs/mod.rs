@@ -6,7 +6,7 @@ pub mod control;
 pub mod hopper;
 pub mod hosts;
 pub mod kernels;
-mod kit;
+pub mod kit;
 pub mod lifetimes;
 pub mod nodes;
 pub mod observers;

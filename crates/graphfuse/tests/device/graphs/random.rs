@@ -4,10 +4,11 @@ use fastrand::Rng;
 use graphfuse::{Buffer, Device, Entry, Executable, Graph, InOut, MemOp, Node, Result, Update};
 
 use super::kit::{Kit, one};
+use crate::raw::{Foreign, Left};
 use crate::{Outcome, cases};
 
 tests! {
-    Both: [random_graphs_match_the_model_before_and_after_updates],
+    Both: [random_graphs_match_the_model_before_and_after_updates, random_graphs_run_in_whatever_context_is_left],
 }
 
 /// The last pool is pinned.
@@ -330,6 +331,31 @@ impl World {
 }
 
 fn random_graphs_match_the_model_before_and_after_updates(device: &Device) -> Outcome {
+    let seeds = if device.ordinal().is_some() {
+        2500
+    } else {
+        250
+    };
+    match_the_model(device, cases(seeds), |_, launch| launch())
+}
+
+fn random_graphs_run_in_whatever_context_is_left(device: &Device) -> Outcome {
+    let foreign = device.ordinal().map(|_| Foreign::new(0));
+    let seeds = if foreign.is_some() { 1000 } else { 50 };
+    match_the_model(device, cases(seeds), |rng, launch| {
+        match (Left::ALL[rng.usize(..3)], &foreign) {
+            (Left::Foreign, Some(foreign)) => foreign.during(launch),
+            (left, _) => left.during(device, launch),
+        }
+    })
+}
+
+/// `relaunch` makes each graph's second launch in a round.
+fn match_the_model(
+    device: &Device,
+    seeds: std::ops::Range<u64>,
+    relaunch: impl Fn(&mut Rng, &mut dyn FnMut() -> Result<()>) -> Result<()>,
+) -> Outcome {
     let all = device.alloc::<u32>((POOLS - 1) * WORDS)?;
     let mut pools = Vec::from_iter((0..POOLS - 1).map(|pool| all.slice(pool * WORDS..).unwrap()));
     pools.push(device.alloc_pinned(WORDS)?);
@@ -339,13 +365,7 @@ fn random_graphs_match_the_model_before_and_after_updates(device: &Device) -> Ou
         pools,
         counters: device.alloc(4)?,
     };
-    let pinned = &world.pools[POOLS - 1];
-
-    let seeds = cases(if device.ordinal().is_some() {
-        2500
-    } else {
-        250
-    });
+    let (pinned, stream) = (&world.pools[POOLS - 1], device.stream()?);
     let (mut shrunk, mut updates) = (0, [0; 2]);
     for seed in seeds.clone() {
         let here = |error| format!("seed {seed}: {error}");
@@ -368,8 +388,8 @@ fn random_graphs_match_the_model_before_and_after_updates(device: &Device) -> Ou
                 all.upload(&start[..all.len()])?;
                 pinned.upload(&start[all.len()..])?;
                 (step
-                    .launch()
-                    .and_then(|()| step.launch())
+                    .launch_on(&stream)
+                    .and_then(|()| relaunch(rng, &mut || step.launch_on(&stream)))
                     .and_then(|()| device.synchronize()))
                 .map_err(here)?;
                 let found = [all.download()?, pinned.download()?].concat();

@@ -1,4 +1,4 @@
-//! A second launch on the same stream skips checks, so each of these changes what the first one found.
+//! Each of these changes, between two launches, something that the first one found.
 
 use graphfuse::{Buffer, Device, Executable, Result, Stream};
 

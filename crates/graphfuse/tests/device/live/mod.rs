@@ -42,7 +42,7 @@ fn module() -> CUmodule {
 }
 
 /// Lends the parameters of a node that launches one of `kernels.ptx` with these arguments.
-fn with_kernel<R>(
+pub fn with_kernel<R>(
     name: &CStr,
     mut values: [u64; 3],
     user: impl FnOnce(CUgraphNodeParams) -> R,
@@ -121,14 +121,14 @@ fn transfer_node(work: Work) -> CUgraphNodeParams {
 }
 
 /// A graph of another library's. Tests keep its memory alive.
-struct Raw {
-    graph: CUgraph,
+pub struct Raw {
+    pub graph: CUgraph,
     /// What [`then`](Self::then) follows.
     last: Option<CUgraphNode>,
 }
 
 /// An instance that graphfuse knows nothing of.
-struct Plain(CUgraphExec);
+pub struct Plain(CUgraphExec);
 
 /// Adds a node to any graph.
 fn add(graph: CUgraph, after: &[CUgraphNode], params: &mut CUgraphNodeParams) -> CUgraphNode {
@@ -137,7 +137,7 @@ fn add(graph: CUgraph, after: &[CUgraphNode], params: &mut CUgraphNodeParams) ->
     ask(|it| unsafe { cuda().cuGraphAddNode(it, graph, first, null(), after.len(), params) })
 }
 
-fn nodes(graph: CUgraph) -> Vec<CUgraphNode> {
+pub fn nodes(graph: CUgraph) -> Vec<CUgraphNode> {
     // SAFETY: the graph is live, and the list has the room that we state.
     unsafe {
         let mut count = ask(|it| cuda().cuGraphGetNodes(graph, null_mut(), it));
@@ -164,15 +164,20 @@ fn add_child(graph: CUgraph, after: &[CUgraphNode]) -> (CUgraphNode, CUgraph) {
 }
 
 impl Raw {
-    fn new() -> Self {
+    pub fn new() -> Self {
         context();
         // SAFETY: the pointer is valid.
         let graph = ask(|it| unsafe { cuda().cuGraphCreate(it, 0) });
         Self { graph, last: None }
     }
 
+    pub fn own(graph: *mut c_void) -> Self {
+        let graph = CUgraph(graph);
+        Self { graph, last: None }
+    }
+
     /// Adds a node after the last, as a capture would.
-    fn then(&mut self, mut params: CUgraphNodeParams) -> CUgraphNode {
+    pub fn then(&mut self, mut params: CUgraphNodeParams) -> CUgraphNode {
         *self
             .last
             .insert(add(self.graph, self.last.as_slice(), &mut params))
@@ -183,36 +188,36 @@ impl Raw {
     }
 
     /// A fill of one byte for each of `count` bytes, which gets its index plus one.
-    fn count_up(&mut self, address: u64, count: u32) -> Vec<CUgraphNode> {
+    pub fn count_up(&mut self, address: u64, count: u32) -> Vec<CUgraphNode> {
         let byte = |i| Work::Fill(fill(address + u64::from(i), (i + 1) % 256, 1, 1));
         (0..count).map(|i| self.work(byte(i))).collect()
     }
 
-    fn mix(&mut self, bytes: &Buffer<u8>, add: u64) -> CUgraphNode {
+    pub fn mix(&mut self, bytes: &Buffer<u8>, add: u64) -> CUgraphNode {
         with_kernel(c"mix", [bytes.address(), bytes.len() as u64, add], |it| {
             self.then(it)
         })
     }
 
-    fn borrowed(&self) -> CapturedGraph {
+    pub fn borrowed(&self) -> CapturedGraph {
         // SAFETY: tests drop the result first.
         unsafe { CapturedGraph::from_raw(self.graph.0, ()) }.unwrap()
     }
 
     /// Optimises it in place, and checks that inspecting foresaw the outcome.
-    fn optimise(&self) -> graphfuse::Result<Report> {
+    pub fn optimise(&self) -> graphfuse::Result<Report> {
         let foreseen = self.borrowed().inspect()?;
         let report = self.borrowed().optimise()?;
         assert_eq!(foreseen.to_json(), report.to_json());
         Ok(report)
     }
 
-    fn into_exec(self, device: &Device) -> graphfuse::Result<CapturedExec> {
+    pub fn into_exec(self, device: &Device) -> graphfuse::Result<CapturedExec> {
         // SAFETY: the graph is given away, and `mix` is sound on any bytes.
         unsafe { CapturedGraph::from_raw(self.graph.0, self)?.instantiate(device, 0) }
     }
 
-    fn plain(&self) -> Plain {
+    pub fn plain(&self) -> Plain {
         // SAFETY: the graph is live.
         Plain(ask(|it| unsafe {
             cuda().cuGraphInstantiateWithFlags(it, self.graph, 0)
@@ -221,7 +226,7 @@ impl Raw {
 }
 
 impl Plain {
-    fn run(&self, device: &Device) {
+    pub fn run(&self, device: &Device) {
         let stream = handle(device.default_stream().unwrap());
         // SAFETY: tests keep the memory alive.
         unsafe {
