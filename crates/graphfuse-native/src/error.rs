@@ -1,6 +1,6 @@
 //! What can go wrong.
 
-use crate::MemoryStack;
+pub(crate) const MAX_STACK_SIZE: usize = u32::MAX as usize;
 
 /// The result of a call that can be refused.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -117,11 +117,11 @@ pub enum Error {
         capacity: usize,
     },
 
-    /// A stack's size is above [`MemoryStack::MAX_SIZE`].
+    /// A stack's size is above [`MemoryStack::MAX_SIZE`](crate::MemoryStack::MAX_SIZE).
     #[error(
         "a stack of {size} bytes is larger than the limit, {}\n\
          help: allocate buffers of that size on the heap",
-        MemoryStack::MAX_SIZE
+        MAX_STACK_SIZE
     )]
     StackTooLarge { size: usize },
 

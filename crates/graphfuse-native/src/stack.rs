@@ -56,7 +56,7 @@ impl MemoryStack {
     pub const DEFAULT_SIZE: usize = 64 * 1024;
 
     /// The largest size, just under 4 GiB.
-    pub const MAX_SIZE: usize = u32::MAX as usize;
+    pub const MAX_SIZE: usize = crate::error::MAX_STACK_SIZE;
 
     /// A stack of `size` bytes.
     ///

@@ -351,7 +351,7 @@ impl CostModel {
         // Each node's end, and whether a later node has carried on its branch.
         let mut ends = vec![(0.0f64, false); loads.len()];
         // How many nodes that need no switch end each node's branch. Any number may precede the plan.
-        let mut calm = vec![u8::MAX; loads.len()];
+        let mut kernels_before = vec![u8::MAX; loads.len()];
         let (mut path, mut work, mut forks) = (0.0f64, 0.0, 0usize);
         for node in order {
             let (load, waits) = (loads[node as usize], waits.of(node));
@@ -366,12 +366,12 @@ impl CostModel {
                 };
                 start = start.max(ends[*wait as usize].0 + crossing);
             }
-            let run = branch.map_or(u8::MAX, |&last| calm[last as usize]);
+            let run = branch.map_or(u8::MAX, |&last| kernels_before[last as usize]);
             if load.transfer && run > 0 {
                 let grown = f64::from(run.min(4) - 1) / 3.0;
                 start += self.switch * (self.early_switch + (1.0 - self.early_switch) * grown);
             }
-            calm[node as usize] = if load.transfer {
+            kernels_before[node as usize] = if load.transfer {
                 0
             } else {
                 run.saturating_add(1)

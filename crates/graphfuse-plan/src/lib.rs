@@ -3,26 +3,27 @@
 //! This crate is internal: its interface follows the needs of `graphfuse` and may change in any release.
 #![forbid(unsafe_code)]
 
-pub mod check;
-pub mod cost;
-mod describe;
-pub mod dot;
-pub mod dump;
-pub mod file;
-pub mod graph;
-pub mod input;
-pub mod lift;
-mod op;
-pub mod optimise;
-pub mod order;
-mod region;
-pub mod report;
-pub mod room;
-pub mod rules;
-pub mod text;
-mod waves;
+// Each imports only those above it.
 
-pub use graph::{NodeId, Plan};
-pub use op::{Op, Source};
-pub use region::Region;
-pub use waves::Waves;
+mod ir;
+
+pub mod check;
+
+mod deps;
+
+pub mod cost;
+
+pub mod optimise;
+
+mod formats;
+
+pub mod report;
+
+pub use deps::order;
+pub use deps::waves::Waves;
+pub use formats::{dot, dump, file, input, text};
+pub use ir::graph::{NodeId, Plan};
+pub use ir::op::{Op, Source};
+pub use ir::region::Region;
+use ir::{describe, op, region};
+pub use ir::{graph, lift, room, rules};

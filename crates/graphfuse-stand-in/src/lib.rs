@@ -10,6 +10,7 @@
 #[macro_use]
 mod call;
 
+mod allocate;
 mod capture;
 mod context;
 pub mod control;

@@ -1,17 +1,14 @@
 //! The GPU's memory. No address is ever used twice, so that a use after a free always shows.
 
 use std::collections::BTreeMap;
-use std::ffi::c_void;
 use std::ptr::with_exposed_provenance_mut;
 use std::sync::{LazyLock, Mutex, MutexGuard};
 
 use graphfuse_sys::*;
 
-use crate::call::{Outcome, complain, list, lock, require};
-use crate::capture::refuse_in_capture;
-use crate::context::{PRIMARY, current};
+use crate::call::{Outcome, complain, lock, require};
 
-const TOTAL: usize = 4 << 30;
+pub(crate) const TOTAL: usize = 4 << 30;
 const ADDRESSES: usize = 1 << 40;
 const PAGE: usize = 4096;
 pub(crate) const VARIABLE_BYTES: usize = 64;
@@ -63,7 +60,7 @@ fn map(address: u64, bytes: usize, rights: i32) -> u64 {
 }
 
 impl Memory {
-    fn free_bytes(&self) -> usize {
+    pub fn free_bytes(&self) -> usize {
         let on_device = self.live.values().filter(|it| it.1 != Origin::Pinned);
         TOTAL.saturating_sub(on_device.map(|it| it.0).sum())
     }
@@ -132,82 +129,5 @@ pub(crate) fn touch(address: u64, bytes: usize) -> Outcome<*mut u8> {
         _ => Err(complain(format_args!(
             "{bytes} bytes at {address:#x} are not live"
         ))),
-    }
-}
-
-/// # Safety
-/// `answer` must have room for the attribute.
-unsafe fn answer(question: CUpointer_attribute, address: u64, answer: *mut c_void) -> Outcome {
-    let (start, bytes, origin) = memory().find(address).ok_or(CUDA_ERROR_INVALID_VALUE)?;
-    let (value, size) = match question {
-        CU_POINTER_ATTRIBUTE_MEMORY_TYPE if origin == Origin::Pinned => {
-            (CU_MEMORYTYPE_HOST.0.into(), 4)
-        }
-        CU_POINTER_ATTRIBUTE_MEMORY_TYPE => (CU_MEMORYTYPE_DEVICE.0.into(), 4),
-        CU_POINTER_ATTRIBUTE_IS_MANAGED | CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL => (0, 4),
-        CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE => ((origin == Origin::Device).into(), 4),
-        CU_POINTER_ATTRIBUTE_CONTEXT if origin == Origin::Pool => (0, 8),
-        CU_POINTER_ATTRIBUTE_CONTEXT => (PRIMARY as u64, 8),
-        CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE => ((origin == Origin::Pool).into(), 8),
-        CU_POINTER_ATTRIBUTE_DEVICE_POINTER => (current().map(|_| address)?, 8),
-        CU_POINTER_ATTRIBUTE_RANGE_START_ADDR | CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR => {
-            (start, 8)
-        }
-        CU_POINTER_ATTRIBUTE_RANGE_SIZE | CU_POINTER_ATTRIBUTE_MAPPING_SIZE => (bytes as u64, 8),
-        CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID => (start, 8),
-        _ => return Err(CUDA_ERROR_INVALID_VALUE),
-    };
-    // SAFETY: the caller promises room for this attribute's size.
-    unsafe {
-        answer
-            .cast::<u8>()
-            .copy_from(u64::to_le_bytes(value).as_ptr(), size)
-    };
-    Ok(())
-}
-
-calls! {
-    fn cuMemGetInfo_v2(free: &mut usize, total: &mut usize) {
-        (*free, *total) = (memory().free_bytes(), TOTAL);
-    }
-
-    fn cuMemAlloc_v2(address: &mut u64, bytes: usize) {
-        refuse_in_capture()?;
-        *address = memory().allocate(bytes, Origin::Device)?;
-    }
-
-    fn cuMemHostAlloc(address: &mut u64, bytes: usize, _flags: u32) {
-        refuse_in_capture()?;
-        *address = memory().allocate(bytes, Origin::Pinned)?;
-    }
-
-    fn cuMemFree_v2(address: u64) {
-        refuse_in_capture()?;
-        memory().free(address, Origin::Device)?;
-    }
-
-    fn cuMemFreeHost(address: u64) {
-        refuse_in_capture()?;
-        memory().free(address, Origin::Pinned)?;
-    }
-
-    fn cuDeviceGraphMemTrim(_device: CUdevice) {}
-
-    fn cuMemGetAddressRange_v2(start: &mut u64, bytes: &mut usize, address: u64) {
-        (*start, *bytes, _) = memory().find(address).ok_or(CUDA_ERROR_NOT_FOUND)?;
-    }
-
-    fn cuPointerGetAttribute(value: *mut c_void, question: CUpointer_attribute, address: u64) {
-        // SAFETY: the driver asks the same of its caller.
-        unsafe { answer(question, address, value) }?;
-    }
-
-    fn cuPointerGetAttributes(count: u32, questions: *const CUpointer_attribute, values: *const *mut c_void, address: u64) {
-        // SAFETY: the driver asks for two lists of this length, and room for each answer.
-        unsafe {
-            for (&question, &value) in list(questions, count as usize).iter().zip(list(values, count as usize)) {
-                _ = answer(question, address, value);
-            }
-        }
     }
 }

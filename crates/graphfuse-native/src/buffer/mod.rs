@@ -2,6 +2,7 @@
 
 mod access;
 mod cursor;
+mod heap;
 mod slices;
 mod uninit;
 

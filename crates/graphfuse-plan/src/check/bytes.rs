@@ -4,35 +4,17 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::cells::{self, Piece};
+use super::events::{Event, Use};
 use super::nodes::{Roles, plain};
 use super::paths::Graph;
 use super::races::{Clocks, Latest};
 use super::{Budget, Fault, Verdict};
 use crate::graph::Kind;
-use crate::optimise::{Fate, Map, Segment};
-use crate::{NodeId, Op, Plan, Region};
+use crate::ir::{Fate, Map, Segment};
+use crate::{Op, Plan, Region};
 
 /// The pieces that pitched regions may be cut into: a start, and more for each access.
 const BUDGET: (u64, u64) = (1 << 20, 32);
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Use {
-    Read,
-    /// May read, write or leave each byte.
-    Touch,
-    /// Writes every byte, with this pattern if that is known.
-    Write(Option<u64>),
-    /// A write that the optimised plan leaves out.
-    Dropped(Option<u64>),
-    /// A read that the optimised plan leaves out, since it takes the bytes to hold this pattern.
-    Assumed(u64),
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Event {
-    region: Region,
-    pub what: Use,
-    pub node: NodeId,
-}
 
 pub(super) fn confirm(
     before: &Plan,
@@ -87,7 +69,7 @@ pub(super) fn confirm(
             if cluster.iter().any(|it| matches!(it.what, Use::Dropped(_))) {
                 dropped_are_unread(&cluster, &pieces)?;
             }
-            let size = [cells, segment.lanes.len()];
+            let size = [cells, segment.branches.len()];
             latest.conflicts_keep_order(&cluster, &pieces, size, &clocks)?;
         }
     }

@@ -12,6 +12,7 @@
 
 mod bytes;
 mod cells;
+mod events;
 mod nodes;
 mod paths;
 mod races;
@@ -20,7 +21,7 @@ mod unseen;
 
 use std::fmt;
 
-use crate::optimise::{Fate, Map};
+use crate::ir::{Fate, Map};
 use crate::{NodeId, Plan};
 
 /// Why the checker refused a plan.

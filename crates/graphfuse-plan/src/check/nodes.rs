@@ -2,7 +2,7 @@
 
 use super::{Fault, Verdict};
 use crate::graph::{Attributes, Kind, Node, Place};
-use crate::optimise::{Fate, Map, Origin};
+use crate::ir::{Fate, Map, Origin};
 use crate::{NodeId, Op, Plan, Region};
 
 /// What the map says of each node, once that is known to be consistent.
@@ -11,8 +11,8 @@ pub(super) struct Roles {
     pub anchored: Vec<bool>,
     /// For each node before: its segment, and its index among the members.
     pub members: Vec<Option<(u32, u32)>>,
-    /// For each node after: its segment, and its lane there.
-    pub lanes: Vec<Option<(u32, u32)>>,
+    /// For each node after: its segment, and its branch there.
+    pub branches: Vec<Option<(u32, u32)>>,
 }
 
 pub(super) fn confirm(before: &Plan, after: &Plan, map: &Map) -> Verdict<Roles> {
@@ -38,9 +38,9 @@ pub(super) fn confirm(before: &Plan, after: &Plan, map: &Map) -> Verdict<Roles> 
             (Origin::Batch, Kind::Batch(batch)) => {
                 firsts[id.index()] = unclaimed.len();
                 unclaimed.extend(batch.ops.iter().map(|op| i128::from(op.dst().bytes())));
-                after[id].enabled && roles.lanes[id.index()].is_some()
+                after[id].enabled && roles.branches[id.index()].is_some()
             }
-            (Origin::Join, Kind::Empty) => roles.lanes[id.index()].is_none(),
+            (Origin::Join, Kind::Empty) => roles.branches[id.index()].is_none(),
             _ => false,
         };
         Fault::Map.unless(sound, None)?;
@@ -71,11 +71,11 @@ pub(super) fn confirm(before: &Plan, after: &Plan, map: &Map) -> Verdict<Roles> 
         );
         let fill = fills.get(id.index()).copied().flatten();
         if let Some(node) = fate.node() {
-            let lane = roles
-                .lanes
+            let branch = roles
+                .branches
                 .get(node.index())
                 .ok_or_else(|| Fault::Map.at(id))?;
-            Fault::Map.unless(lane.map(|(segment, _)| segment) == segment, id)?;
+            Fault::Map.unless(branch.map(|(segment, _)| segment) == segment, id)?;
         }
         match *fate {
             Fate::Kept { node, .. } => {
@@ -127,7 +127,7 @@ fn roles(before: &Plan, after: &Plan, map: &Map) -> Verdict<Roles> {
             .map(|node| !may_move(&node.kind))
             .collect(),
         members: vec![None; before.nodes.len()],
-        lanes: vec![None; after.nodes.len()],
+        branches: vec![None; after.nodes.len()],
     };
     for edge in before.edges.iter().filter(|edge| !edge.data.is_ordinary()) {
         (
@@ -147,12 +147,13 @@ fn roles(before: &Plan, after: &Plan, map: &Map) -> Verdict<Roles> {
             Fault::Moved.unless(!roles.anchored[id.index()], id)?;
         }
         Fault::Map.unless(
-            !segment.lanes.is_empty() && !segment.lanes.iter().any(Vec::is_empty),
+            !segment.branches.is_empty() && !segment.branches.iter().any(Vec::is_empty),
             None,
         )?;
-        for (at, lane) in (0..).zip(&segment.lanes) {
-            lane.iter()
-                .try_for_each(|&id| claim(&mut roles.lanes, id, (index, at)))?;
+        for (at, branch) in (0..).zip(&segment.branches) {
+            branch
+                .iter()
+                .try_for_each(|&id| claim(&mut roles.branches, id, (index, at)))?;
         }
     }
     Ok(roles)

@@ -2,24 +2,24 @@
 
 use std::ops::Range;
 
-use super::bytes::{Event, Use};
 use super::cells::Piece;
+use super::events::{Event, Use};
 use super::nodes::Roles;
 use super::paths::Graph;
 use super::{Fault, Verdict};
-use crate::optimise::{Fate, Map};
+use crate::ir::{Fate, Map};
 use crate::{NodeId, Plan};
 
-/// No segment needs more lanes, and each one takes memory for every node.
+/// No segment needs more branches, and each one takes memory for every node.
 const MOST_LANES: usize = 64;
 
-/// When each node of a segment runs. A lane counts ticks: one for a kept node, one for an entry.
+/// When each node of a segment runs. A branch counts ticks: one for a kept node, one for an entry.
 pub(super) struct Clocks<'a> {
     map: &'a Map,
     roles: &'a Roles,
     /// For each node of the optimised plan, where its clock starts in `ticks`.
     starts: Vec<usize>,
-    /// For each node and each lane of its segment, the last tick that is over when the node starts.
+    /// For each node and each branch of its segment, the last tick that is over when the node starts.
     ticks: Vec<u32>,
 }
 
@@ -28,35 +28,36 @@ impl<'a> Clocks<'a> {
         let (mut starts, mut ticks) = (vec![0; after.nodes.len()], Vec::new());
         let length = |node: u32| after[NodeId(node)].kind.ops().len().max(1) as u32;
         for &node in &graph.order {
-            let Some((segment, _)) = roles.lanes[node as usize] else {
+            let Some((segment, _)) = roles.branches[node as usize] else {
                 continue;
             };
-            let (start, width) = (ticks.len(), map.segments[segment as usize].lanes.len());
+            let (start, width) = (ticks.len(), map.segments[segment as usize].branches.len());
             Fault::TooTangled.unless(width <= MOST_LANES, None)?;
             starts[node as usize] = start;
             ticks.resize(start + width, 0);
             for wait in graph.waits(node) {
-                let Some((_, own)) = roles.lanes[wait as usize].filter(|it| it.0 == segment) else {
+                let Some((_, own)) = roles.branches[wait as usize].filter(|it| it.0 == segment)
+                else {
                     continue;
                 };
-                for lane in 0..width {
-                    let taken = if lane == own as usize {
+                for branch in 0..width {
+                    let taken = if branch == own as usize {
                         length(wait)
                     } else {
                         0
                     };
-                    ticks[start + lane] =
-                        ticks[start + lane].max(ticks[starts[wait as usize] + lane] + taken);
+                    ticks[start + branch] =
+                        ticks[start + branch].max(ticks[starts[wait as usize] + branch] + taken);
                 }
             }
         }
-        for (at, lane) in map
+        for (at, branch) in map
             .segments
             .iter()
-            .flat_map(|it| it.lanes.iter().enumerate())
+            .flat_map(|it| it.branches.iter().enumerate())
         {
             let mut tick = 0;
-            for node in lane {
+            for node in branch {
                 Fault::LostOrder.unless(ticks[starts[node.index()] + at] == tick, None)?;
                 tick += length(node.0);
             }
@@ -69,19 +70,19 @@ impl<'a> Clocks<'a> {
         })
     }
 
-    /// The lane and tick of one of the original's nodes, and its clock, which starts the slice.
+    /// The branch and tick of one of the original's nodes, and its clock, which starts the slice.
     fn of(&self, id: NodeId) -> Option<(usize, u32, &[u32])> {
         let (node, entry) = match self.map.fates[id.index()] {
             Fate::Fused { node, entry, .. } => (node, entry),
             fate => (fate.node()?, 0),
         };
-        let lane = self.roles.lanes[node.index()]?.1 as usize;
+        let branch = self.roles.branches[node.index()]?.1 as usize;
         let clock = &self.ticks[self.starts[node.index()]..];
-        Some((lane, clock[lane] + entry + 1, clock))
+        Some((branch, clock[branch] + entry + 1, clock))
     }
 }
 
-/// Each lane's latest tick to read, and to write, any range of cells, as binary trees over them.
+/// Each branch's latest tick to read, and to write, any range of cells, as binary trees over them.
 ///
 /// Two ranges meet when one holds the other's first cell. So one tree files each range under the
 /// subtrees that make it up, and another under every subtree that holds its first cell.
@@ -91,7 +92,7 @@ pub(super) struct Latest {
 }
 
 impl Latest {
-    /// `pieces` lie in `cells` cells, and the events' segment has `width` lanes.
+    /// `pieces` lie in `cells` cells, and the events' segment has `width` branches.
     pub fn conflicts_keep_order(
         &mut self,
         events: &[Event],
@@ -111,7 +112,7 @@ impl Latest {
             .unwrap_or(0);
         for own in pieces.chunk_by(|a, b| events[a.0].node == events[b.0].node) {
             let node = events[own[0].0].node;
-            let Some((lane, tick, clock)) = clocks.of(node) else {
+            let Some((branch, tick, clock)) = clocks.of(node) else {
                 continue;
             };
             let made = own
@@ -123,9 +124,9 @@ impl Latest {
                 subtrees(cells, widest, range, |subtree, is_part| {
                     for theirs in [true, !writes] {
                         let latest = &self.ticks[slot(subtree, !is_part, theirs)..][..width];
-                        let mut lanes = latest.iter().zip(clock).enumerate();
-                        over &= lanes.all(|(at, (latest, known))| {
-                            latest <= known || (at == lane && *latest < tick)
+                        let mut branches = latest.iter().zip(clock).enumerate();
+                        over &= branches.all(|(at, (latest, known))| {
+                            latest <= known || (at == branch && *latest < tick)
                         });
                     }
                 });
@@ -133,7 +134,7 @@ impl Latest {
             Fault::Race.unless(over, node)?;
             for (writes, range) in made {
                 subtrees(cells, widest, range, |subtree, is_part| {
-                    let latest = &mut self.ticks[slot(subtree, is_part, writes) + lane];
+                    let latest = &mut self.ticks[slot(subtree, is_part, writes) + branch];
                     *latest = tick.max(*latest);
                 });
             }

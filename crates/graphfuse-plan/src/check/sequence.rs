@@ -4,7 +4,7 @@ use super::nodes::Roles;
 use super::paths::{Graph, Search};
 use super::{Budget, Fault, Verdict};
 use crate::graph::Edge;
-use crate::optimise::{Fate, Map, Origin};
+use crate::ir::{Fate, Map, Origin};
 use crate::{NodeId, Plan};
 
 /// Gives the graph of `after`.
@@ -32,10 +32,10 @@ pub(super) fn confirm(before: &Plan, after: &Plan, map: &Map, roles: &Roles) -> 
     pairs.dedup();
     let ends = |id: NodeId, end: fn(&[NodeId]) -> Option<&NodeId>| {
         let segment = roles.members[id.index()].map(|(at, _)| &map.segments[at as usize]);
-        let lanes = segment.into_iter().flat_map(|it| &it.lanes);
+        let branches = segment.into_iter().flat_map(|it| &it.branches);
         let alone = map.fates[id.index()].node().filter(|_| segment.is_none());
-        lanes
-            .filter_map(move |lane| end(lane).copied())
+        branches
+            .filter_map(move |branch| end(branch).copied())
             .chain(alone)
     };
     for (to, from) in pairs {

@@ -4,7 +4,7 @@ use super::nodes::Roles;
 use super::paths::{Graph, Search};
 use super::{Budget, Fault, Verdict};
 use crate::graph::Kind;
-use crate::optimise::Map;
+use crate::ir::Map;
 use crate::{NodeId, Plan};
 
 /// The members of segments that hold two working nodes with a path between them.

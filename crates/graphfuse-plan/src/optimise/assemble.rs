@@ -1,7 +1,7 @@
 //! Putting rewritten segments in the place of their members.
 
+use super::branches::Layout;
 use super::draft::{Draft, Unit};
-use super::lanes::Layout;
 use super::{Fate, Map, Origin, Segment};
 use crate::cost::Load;
 use crate::graph::{Conditional, Edge, Kind, Node};
@@ -103,7 +103,7 @@ impl Assembly {
             layout,
         } = segment;
         let join = |this: &mut Self| {
-            (layout.lanes.len() > 1).then(|| this.add(Kind::Empty.into(), Origin::Join, empty))
+            (layout.branches.len() > 1).then(|| this.add(Kind::Empty.into(), Origin::Join, empty))
         };
         let head = join(self);
         let first = self.plan.nodes.len() as u32;
@@ -137,14 +137,14 @@ impl Assembly {
                 tail.unwrap_or(id(last.len() as u32 - 1)),
             ];
         }
-        let lanes = layout
-            .lanes
+        let branches = layout
+            .branches
             .into_iter()
-            .map(|lane| lane.into_iter().map(id).collect());
+            .map(|branch| branch.into_iter().map(id).collect());
         self.map.segments.push(Segment {
             members,
             fills: draft.fills,
-            lanes: lanes.collect(),
+            branches: branches.collect(),
         });
     }
 }

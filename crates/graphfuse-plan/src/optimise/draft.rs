@@ -1,9 +1,9 @@
 //! Turning a segment's steps into nodes.
 
-use super::reason::Class;
-use super::rewrite::Input;
+use super::class::Class;
+use super::segments::Input;
 use super::stages::Placed;
-use super::step::{Step, Work};
+use super::step::{Action, Step};
 use super::{Fate, Options, Reason, merge};
 use crate::cost::Load;
 use crate::graph::Batch;
@@ -38,11 +38,11 @@ impl Draft {
         let mut order = Vec::with_capacity(steps.len());
         for (at, (step, &id)) in steps.iter().zip(input.members).enumerate() {
             draft.fills.extend(step.fill.map(|fill| (id, fill)));
-            draft.fates.push(match step.work {
-                Work::Overwritten => Fate::Overwritten,
+            draft.fates.push(match step.action {
+                Action::Overwritten => Fate::Overwritten,
                 _ => Fate::Removed,
             });
-            if matches!(step.work, Work::Whole | Work::Transfer { .. }) {
+            if matches!(step.action, Action::Whole | Action::Transfer { .. }) {
                 order.push(at);
             }
         }

@@ -1,6 +1,8 @@
 //! Something known about sets of bytes. It may be forgotten early, but is never wrong.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
+
+use rangemap::RangeMap;
 
 use crate::Region;
 
@@ -11,16 +13,15 @@ const FEW_ROWS: u64 = 8;
 
 #[derive(Default)]
 pub(super) struct Facts<T> {
-    /// Each run's end and fact, under its start. Runs that touch have different facts.
-    runs: BTreeMap<u64, (u64, T)>,
+    runs: RangeMap<u64, T>,
     tiles: VecDeque<(Region, T)>,
 }
 
-impl<T: Copy + PartialEq> Facts<T> {
+impl<T: Copy + Eq> Facts<T> {
     /// The fact that holds for all of `region`.
     pub fn get(&self, region: &Region) -> Option<T> {
-        match self.runs.range(..=region.start()).next_back() {
-            Some((_, &(end, fact))) if region.end() <= end => Some(fact),
+        match self.runs.get_key_value(&region.start()) {
+            Some((run, &fact)) if region.end() <= run.end => Some(fact),
             _ => self
                 .tiles
                 .iter()
@@ -39,43 +40,16 @@ impl<T: Copy + PartialEq> Facts<T> {
             self.tiles.push_front((region, fact));
             return;
         }
-        let mut end = region.end();
-        if let Some(&(further, _)) = self.runs.get(&end).filter(|run| run.1 == fact) {
-            self.runs.remove(&std::mem::replace(&mut end, further));
-        }
-        match self.runs.range_mut(..region.start()).next_back() {
-            Some((_, run)) if *run == (region.start(), fact) => run.0 = end,
-            _ => _ = self.runs.insert(region.start(), (end, fact)),
-        }
+        self.runs.insert(region.start()..region.end(), fact);
     }
 
     pub fn forget(&mut self, region: &Region) {
         self.tiles.retain(|(tile, _)| !tile.overlaps(region));
         if region.rows() > FEW_ROWS {
-            return self.cut(region.start(), region.end());
+            return self.runs.remove(region.start()..region.end());
         }
         for start in (0..region.rows()).map(|row| region.start() + row * region.pitch()) {
-            self.cut(start, start + region.row());
-        }
-    }
-
-    fn cut(&mut self, from: u64, to: u64) {
-        while let Some((&start, run)) = self.runs.range_mut(..to).next_back() {
-            let (end, fact) = *run;
-            if end <= from {
-                return;
-            }
-            if start < from {
-                run.0 = from;
-            } else {
-                self.runs.remove(&start);
-            }
-            if to < end {
-                self.runs.insert(to, (end, fact));
-            }
-            if start <= from {
-                return;
-            }
+            self.runs.remove(start..start + region.row());
         }
     }
 }

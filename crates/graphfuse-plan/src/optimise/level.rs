@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::assemble::{Assembly, Rewritten, hollow, replace};
-use super::reason::Class;
-use super::rewrite::{Input, rewrite};
+use super::class::Class;
+use super::rewrite::rewrite;
+use super::segments::Input;
 use super::{Estimate, Fate, Map, Options, Origin, Passes, Reason, segments, tidy, watchers};
 use crate::cost::Load;
 use crate::graph::{Edge, Kind};

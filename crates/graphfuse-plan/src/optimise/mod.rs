@@ -7,14 +7,13 @@
 //! own, where the [`CostModel`] expects a saving, and [`check`] confirms the whole.
 
 mod assemble;
+mod branches;
+mod class;
 mod draft;
 mod facts;
-mod lanes;
 mod level;
-mod map;
 mod merge;
 mod patch;
-mod reason;
 mod rewrite;
 mod segments;
 mod spans;
@@ -28,11 +27,10 @@ mod watchers;
 use crate::check::{Objection, check};
 pub use crate::cost::CostModel;
 use crate::graph::{Attributes, Kind, NodePath};
+pub use crate::ir::{Counts, Fate, Map, Origin, Reason, Segment};
 use crate::order::Cycle;
 use crate::{Plan, Region};
-pub use map::{Counts, Fate, Map, Origin, Segment};
 pub use patch::{Change, Patch};
-pub use reason::Reason;
 
 /// Which rewrites may be made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

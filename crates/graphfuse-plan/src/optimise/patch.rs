@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::reason::Class;
+use super::class::Class;
 use super::{Fate, Map, Optimised};
 use crate::graph::{Batch, Kind, Node, NodePath};
 use crate::{NodeId, Op, Plan};

@@ -1,31 +1,18 @@
 //! Running the passes on one segment, and deciding whether the result wins.
 
+use super::branches::Layout;
+use super::class::Class;
 use super::draft::Draft;
-use super::lanes::Layout;
-use super::reason::Class;
-use super::step::{Step, Work, conflicts};
+use super::segments::Input;
+use super::step::{Action, Step, conflicts};
 use super::{Fate, Options, stages, values};
+use crate::NodeId;
 use crate::cost::{CostModel, Load};
 use crate::graph::Kind;
 use crate::order::Links;
-use crate::{NodeId, Plan};
 
 /// A segment up to this wide keeps its width, since its kernels may be long.
 pub(super) const WIDEST_KEPT: usize = 32;
-
-/// A segment in its plan. Nodes are numbered by their index in `members`.
-pub(super) struct Input<'a> {
-    pub plan: &'a Plan,
-    pub classes: &'a [Class],
-    pub members: &'a [NodeId],
-    pub loads: Vec<Load>,
-    /// The members that each has an edge from.
-    pub edges: Links,
-    /// A node outside that comes directly before the segment, and one directly after.
-    pub outside: [Option<NodeId>; 2],
-    /// What branching the segment would cost the rest of the plan.
-    pub toll: f64,
-}
 
 /// The segment's new nodes, and their layout if that wins. If not, only the reasons count.
 pub(super) fn rewrite(input: &Input<'_>, options: &Options) -> (Draft, Option<Layout>) {
@@ -142,21 +129,21 @@ impl<'a> Input<'a> {
         let may_overlap = !shape.chain && shape.whole > 0;
         let step = |&id: &NodeId| {
             let kind = &self.plan[id].kind;
-            let work = match (self.classes[id.index()], kind) {
+            let action = match (self.classes[id.index()], kind) {
                 (Class::Transfer, Kind::Transfer(it))
                     if !may_overlap || cost.driver(&it.op).latency <= cost.long_transfer =>
                 {
-                    Work::Transfer {
+                    Action::Transfer {
                         op: it.op,
                         device: it.device().unwrap_or(0),
                     }
                 }
-                (Class::Empty, _) => Work::Empty,
-                _ => Work::Whole,
+                (Class::Empty, _) => Action::Empty,
+                _ => Action::Whole,
             };
             Step {
                 kind,
-                work,
+                action,
                 fill: None,
                 contested: false,
             }

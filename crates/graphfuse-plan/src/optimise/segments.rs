@@ -6,15 +6,30 @@
 
 use std::collections::HashMap;
 
-use super::reason::Class;
-use crate::NodeId;
+use super::class::Class;
+use crate::cost::Load;
 use crate::order::Links;
+use crate::{NodeId, Plan};
 
 /// The label of a node with no fixed node on that side.
 const NONE: u32 = u32::MAX;
 /// A larger set enters other sets as one member. Equal sets may then get different labels, which
 /// only cuts a segment in two.
 const LARGEST_OPENED: usize = 16;
+
+/// A segment in its plan. Nodes are numbered by their index in `members`.
+pub(super) struct Input<'a> {
+    pub plan: &'a Plan,
+    pub classes: &'a [Class],
+    pub members: &'a [NodeId],
+    pub loads: Vec<Load>,
+    /// The members that each has an edge from.
+    pub edges: Links,
+    /// A node outside that comes directly before the segment, and one directly after.
+    pub outside: [Option<NodeId>; 2],
+    /// What branching the segment would cost the rest of the plan.
+    pub toll: f64,
+}
 
 /// Each segment's nodes, in the order given. Nodes in none stay as they are.
 pub(super) fn find(

@@ -3,7 +3,7 @@
 //! Each node that moves whole takes the earliest stage that it can. That leaves every fill and copy
 //! a window of stages, and the fewest stages that meet all the windows become the batches.
 
-use super::step::{Step, Work};
+use super::step::{Action, Step};
 use crate::order::Links;
 
 /// Where a step runs. Sorting by this, and then by index, gives a legal order.
@@ -25,7 +25,7 @@ pub(super) struct Placed {
 }
 
 pub(super) fn place(steps: &[Step<'_>], waits: &Links, hoist: bool, parallel: bool) -> Vec<Placed> {
-    let whole = |at: usize| matches!(steps[at].work, Work::Whole);
+    let whole = |at: usize| matches!(steps[at].action, Action::Whole);
     let unplaced = Placed {
         slot: Slot::default(),
         bounds: [None; 2],

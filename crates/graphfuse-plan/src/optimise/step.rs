@@ -5,7 +5,7 @@ use crate::graph::{Access, Kind};
 use crate::order::{Conflicts, Links, Role, Touches};
 
 #[derive(Clone, Copy)]
-pub(super) enum Work {
+pub(super) enum Action {
     Transfer { op: Op, device: u32 },
     Whole,
     Overwritten,
@@ -15,7 +15,7 @@ pub(super) enum Work {
 /// One member of the segment, as the passes have left it.
 pub(super) struct Step<'a> {
     pub kind: &'a Kind,
-    pub work: Work,
+    pub action: Action,
     /// The fill that this copy has become.
     pub fill: Option<Op>,
     /// Whether it may conflict with another.
@@ -24,25 +24,25 @@ pub(super) struct Step<'a> {
 
 impl Step<'_> {
     pub fn op(&self) -> Option<Op> {
-        match self.work {
-            Work::Transfer { op, .. } => Some(op),
+        match self.action {
+            Action::Transfer { op, .. } => Some(op),
             _ => None,
         }
     }
 
     pub fn device(&self) -> Option<u32> {
-        match self.work {
-            Work::Transfer { device, .. } => Some(device),
+        match self.action {
+            Action::Transfer { device, .. } => Some(device),
             _ => None,
         }
     }
 
     #[inline(always)]
     pub fn each_access(&self, visit: impl FnMut(Access)) {
-        match &self.work {
-            Work::Transfer { op, .. } => Access::each_of(op, visit),
-            Work::Whole => _ = self.kind.each_access(visit),
-            Work::Overwritten | Work::Empty => {}
+        match &self.action {
+            Action::Transfer { op, .. } => Access::each_of(op, visit),
+            Action::Whole => _ = self.kind.each_access(visit),
+            Action::Overwritten | Action::Empty => {}
         }
     }
 }

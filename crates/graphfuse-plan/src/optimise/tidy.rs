@@ -112,12 +112,12 @@ fn renumber(new: &mut Assembly, order: &mut Vec<NodeId>, removed: &[bool]) {
         .edges
         .iter_mut()
         .flat_map(|edge| [&mut edge.from, &mut edge.to]);
-    let lanes = new
+    let branches = new
         .map
         .segments
         .iter_mut()
-        .flat_map(|it| it.lanes.iter_mut().flatten());
-    for id in ends.chain(lanes).chain(order) {
+        .flat_map(|it| it.branches.iter_mut().flatten());
+    for id in ends.chain(branches).chain(order) {
         *id = ids[id.index()];
     }
 }

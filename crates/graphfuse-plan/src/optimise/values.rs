@@ -3,7 +3,7 @@
 //! A node that moves whole may read, write or leave any byte that it declares, enabled or not.
 
 use super::facts::Facts;
-use super::step::{Step, Work};
+use super::step::{Action, Step};
 use crate::op::largest_value;
 use crate::{Op, Region};
 
@@ -21,7 +21,7 @@ pub(super) fn copies_to_fills(steps: &mut [Step<'_>]) -> bool {
     }
     let (mut patterns, mut any) = (Facts::default(), false);
     for step in steps.iter_mut().filter(|step| step.contested) {
-        let Work::Transfer { op, .. } = &mut step.work else {
+        let Action::Transfer { op, .. } = &mut step.action else {
             step.each_access(|access| {
                 if access.writes {
                     patterns.forget(&access.region);
@@ -68,7 +68,7 @@ pub(super) fn dead_writes(steps: &mut [Step<'_>]) -> bool {
     {
         match step.op() {
             Some(op) if doomed.get(&op.dst()).is_some() => {
-                (step.work, any) = (Work::Overwritten, true)
+                (step.action, any) = (Action::Overwritten, true)
             }
             Some(op) => {
                 doomed.learn(op.dst(), ());

@@ -9,11 +9,11 @@ from typing import Any
 
 from . import _native
 from ._arrays import Array, common_device, read_all
-from ._buffer import descriptor_bytes
 from ._errors import device_name, invalid, wrong_type
 from ._layout import fills, parts, rows_of, whole
 from ._storages import Storages
 from ._streams import Streams
+from ._structs import descriptor_bytes
 from ._values import elements
 
 

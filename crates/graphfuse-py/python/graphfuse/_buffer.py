@@ -1,16 +1,79 @@
-"""Many structs, side by side in memory."""
+"""C structs in memory, alone and side by side."""
 
 from __future__ import annotations
 
+import ctypes
 import operator
 from collections.abc import Iterator
-from typing import Any, Generic
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ._errors import invalid, type_name, wrong_type
-from ._structs import CUDA_MEMSET_NODE_PARAMS, CopyParams, S, Struct
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+S = TypeVar("S", bound="Struct")
+
+
+class Struct(ctypes.Structure):
+    """A `ctypes.Structure` that refuses what ctypes would silently truncate or ignore."""
+
+    SIZEOF: ClassVar[int]
+    ALIGNOF: ClassVar[int]
+    dtype: ClassVar[np.dtype[np.void]]
+    """The same layout as a NumPy structured dtype."""
+    _bits: ClassVar[dict[str, int]]
+
+    def __init__(self, *values: int, **named: int) -> None:
+        """A struct with these fields, and zero in the rest."""
+        self.set(*values, **named)
+
+    @classmethod
+    def buffer(cls, capacity: int) -> StructBuffer[Self]:
+        """`capacity` zeroed structs."""
+        if operator.index(capacity) < 0:
+            raise invalid(f"the capacity is {capacity}", "use 0 or more")
+        return StructBuffer(cls, np.zeros(capacity, cls.dtype))
+
+    @property
+    def address(self) -> int:
+        """Where the struct is, for C."""
+        return ctypes.addressof(self)
+
+    def set(self, *values: int, **named: int) -> Self:
+        """Sets fields, in their order or by name. If one is refused, none changes."""
+        if len(values) > len(self._bits) or named.keys() & [*self._bits][: len(values)]:
+            raise wrong_type("there is more than one value for a field", f"the fields are {', '.join(self._bits)}")
+        checked = {name: self._check(name, value) for name, value in (dict(zip(self._bits, values)) | named).items()}
+        for name, value in checked.items():
+            super().__setattr__(name, value)
+        return self
+
+    def clear(self) -> None:
+        """Sets every field to zero."""
+        ctypes.memset(self.address, 0, self.SIZEOF)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, self._check(name, value))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, type(self)) and bytes(self) == bytes(other)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)}' for name in self._bits)})"
+
+    def _check(self, name: str, value: Any) -> int:
+        if name not in self._bits:
+            raise AttributeError(f"{type(self).__name__} has no field {name!r}\nhelp: it has {', '.join(self._bits)}")
+        bits = self._bits[name]
+        if not hasattr(value, "__index__"):
+            raise wrong_type(f"{name} is {type_name(value)}", "pass an int; for a float's value, that is its bits")
+        if not 0 <= operator.index(value) < 1 << bits:
+            raise invalid(f"{name} is {value}, but the field has {bits} unsigned bits", f"use 0 to {(1 << bits) - 1}")
+        return operator.index(value)
 
 
 class StructBuffer(Generic[S]):
@@ -151,7 +214,7 @@ class StructBuffer(Generic[S]):
         return f"the buffer has {len(self)} structs left (position {self._position}, limit {self._limit})"
 
     def _of_this_kind(self, structs: object) -> NDArray[np.void]:
-        found = _as_array(structs)
+        found = as_array(structs, self._struct)
         if found is None or found.dtype != self._struct.dtype:
             raise wrong_type(f"the value is {type_name(structs)}", f"this buffer holds {self._struct.__name__}")
         return found
@@ -163,23 +226,11 @@ def _within(name: str, value: int, bound_name: str, bound: int) -> int:
     return operator.index(value)
 
 
-def _as_array(structs: Any) -> NDArray[np.void] | None:
+def as_array(structs: Any, if_empty: type[Struct]) -> NDArray[np.void] | None:
     if isinstance(structs, Struct):
         structs = [structs]
     if isinstance(structs, list | tuple):
-        kinds = {type(struct) for struct in structs} or {CUDA_MEMSET_NODE_PARAMS}
+        kinds = {type(struct) for struct in structs} or {if_empty}
         if len(kinds) == 1 and issubclass(kind := kinds.pop(), Struct):
             return np.frombuffer(b"".join(map(bytes, structs)), kind.dtype)
     return np.asarray(structs).reshape(-1) if isinstance(structs, StructBuffer | np.ndarray | np.void) else None
-
-
-def descriptor_bytes(descriptors: object) -> tuple[bytes, int, bool]:
-    """Their bytes, their number, and whether they are copies."""
-    found = _as_array(descriptors)
-    if found is None or found.dtype not in (CUDA_MEMSET_NODE_PARAMS.dtype, CopyParams.dtype):
-        what = type_name(descriptors) if found is None else f"of dtype {found.dtype}"
-        raise wrong_type(
-            f"descriptors is {what}, and not all CUDA_MEMSET_NODE_PARAMS or all CopyParams",
-            "pass a list or a StructBuffer of one of those structs, or a NumPy array of its .dtype",
-        )
-    return found.tobytes(), len(found), found.dtype == CopyParams.dtype

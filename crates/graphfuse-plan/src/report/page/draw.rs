@@ -4,9 +4,9 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::fmt::{self, Write};
 
-use super::Escaped;
+use super::escaped;
 use super::fold::{Row, Shape, fold};
-use super::lanes::{Gutter, gutters};
+use super::gutters::{Gutter, gutters};
 use crate::graph::{Condition, Kind, NodePath};
 use crate::report::side::{Fate, Mark, Side, in_order};
 use crate::report::words::{self, symbol};
@@ -148,7 +148,7 @@ impl<'a> Drawing<'a> {
             0 => String::new(),
             bytes => words::bytes(bytes),
         };
-        let text = Escaped(&text);
+        let text = escaped(&text);
         write!(
             self.out,
             r#"</span><span class="gf-text"><i>{text}</i></span></summary>"#
@@ -172,7 +172,8 @@ impl<'a> Drawing<'a> {
             self.out.push_str(r#"<div class="gf-members">"#);
             let shown = self.take_members(batch.ops.len());
             for op in &batch.ops[..shown] {
-                let text = Escaped(&words::op(op, self.place));
+                let text = words::op(op, self.place);
+                let text = escaped(&text);
                 write!(
                     self.out,
                     r#"<div class="gf-line"><span class="gf-text">{text}</span></div>"#
@@ -219,10 +220,10 @@ impl<'a> Drawing<'a> {
         } else {
             " "
         };
-        let strong = Escaped(&format!("{name}{space}{function}"));
+        let strong = escaped(&format!("{name}{space}{function}")).into_owned();
         let disabled = if node.enabled { "" } else { " (disabled)" };
         let detail = words::detail(&node.kind, self.place);
-        let soft = Escaped(&format!("{arguments}{disabled} {detail}"));
+        let soft = escaped(&format!("{arguments}{disabled} {detail}")).into_owned();
         write!(
             self.out,
             r#"<span class="gf-text" title="{strong}{soft}">{strong}<i>{soft}</i></span></{tag}>"#

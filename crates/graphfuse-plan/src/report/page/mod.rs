@@ -2,9 +2,11 @@
 
 mod draw;
 mod fold;
-mod lanes;
+mod gutters;
 
-use std::fmt::{self, Display, Write};
+use std::fmt::{self, Write};
+
+use html_escape::encode_double_quoted_attribute as escaped;
 
 use super::side::{Side, in_order};
 use super::summary::Section;
@@ -17,21 +19,6 @@ const PAGE_STYLE: &str = "html { color-scheme: light dark; } \
     body { max-width: 1400px; margin: 0 auto; padding: 28px 24px 60px; }";
 /// The most bars in the strip that shows a whole graph.
 const STRIP_BARS: usize = 1_000;
-
-/// Text that stays text in an element or in a quoted attribute.
-struct Escaped<'a>(&'a str);
-
-impl Display for Escaped<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.chars().try_for_each(|c| match c {
-            '&' => f.write_str("&amp;"),
-            '<' => f.write_str("&lt;"),
-            '>' => f.write_str("&gt;"),
-            '"' => f.write_str("&quot;"),
-            _ => f.write_char(c),
-        })
-    }
-}
 
 pub(super) fn page(out: &mut String, report: &Report, title: &str) -> fmt::Result {
     framed(out, title, |out| body(out, report))
@@ -50,7 +37,7 @@ fn framed(
     body: impl FnOnce(&mut String) -> fmt::Result,
 ) -> fmt::Result {
     let title = words::printable(title, 240);
-    let title = Escaped(&title);
+    let title = escaped(&title);
     write!(
         out,
         r#"<!DOCTYPE html>
@@ -80,8 +67,8 @@ fn body(out: &mut String, report: &Report) -> fmt::Result {
     writeln!(
         out,
         "<h1>{}</h1><p>{}</p>",
-        Escaped(&headline),
-        Escaped(&reason)
+        escaped(&headline),
+        escaped(&reason)
     )?;
     out.push_str(r#"<dl class="gf-figures">"#);
     for (name, value) in report.figures() {
@@ -106,9 +93,9 @@ fn body(out: &mut String, report: &Report) -> fmt::Result {
     {
         write!(out, r#"<h2>{heading}</h2><ul class="gf-notes gf-{key}">"#)?;
         for (message, help) in note::abridged(notes) {
-            write!(out, "<li>{}", Escaped(&message))?;
+            write!(out, "<li>{}", escaped(&message))?;
             if let Some(help) = help {
-                write!(out, "<small>{}</small>", Escaped(help))?;
+                write!(out, "<small>{}</small>", escaped(help))?;
             }
             out.push_str("</li>");
         }

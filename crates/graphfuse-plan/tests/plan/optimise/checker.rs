@@ -246,7 +246,7 @@ fn damage(new: &mut Optimised, rng: &mut Rng) -> Option<()> {
             *rng.choice(
                 rng.clone()
                     .choice(&mut map.segments)?
-                    .lanes
+                    .branches
                     .iter_mut()
                     .flatten()
                     .collect::<Vec<_>>(),

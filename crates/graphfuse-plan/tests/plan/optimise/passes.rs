@@ -411,9 +411,9 @@ fn independent_kernels_spread_over_eight_branches() {
         assert_eq!((roots(&new.plan), new.plan.edges.len()), (8, 248));
         assert!(
             new.map.segments[0]
-                .lanes
+                .branches
                 .iter()
-                .all(|lane| lane.len() == 32)
+                .all(|branch| branch.len() == 32)
         );
         assert_eq!(
             optimised_with(

@@ -11,7 +11,6 @@ mod kind;
 use std::fmt;
 use std::sync::Arc;
 
-use crate::file::PlanFile;
 pub use kind::{
     Access, Accesses, Attributes, Batch, Condition, Conditional, Kernel, Kind, Opaque, Place,
     Transfer,
@@ -218,21 +217,5 @@ impl fmt::Display for Label<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "node {}", self.0.0)?;
         self.1.map_or(Ok(()), |name| write!(f, " {name:?}"))
-    }
-}
-
-/// The file's nodes as one chain, at the buffers' made-up addresses on device 0.
-impl From<&PlanFile> for Plan {
-    fn from(file: &PlanFile) -> Self {
-        let nodes = file.ops.iter().zip(&file.names).map(|(&op, name)| Node {
-            name: name.as_deref().map(Arc::from),
-            kind: Kind::Transfer(Transfer::on_device(op, 0)),
-            enabled: true,
-        });
-        let edges = (1..file.ops.len() as u32).map(|to| Edge::new(NodeId(to - 1), NodeId(to)));
-        Self {
-            nodes: nodes.collect(),
-            edges: edges.collect(),
-        }
     }
 }

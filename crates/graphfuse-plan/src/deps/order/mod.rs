@@ -5,7 +5,6 @@
 mod chain;
 mod conflicts;
 mod hazards;
-mod index;
 mod links;
 mod reach;
 mod thin;

@@ -5,7 +5,7 @@ use crate::order::Links;
 
 pub(super) struct Layout {
     /// Each chain's nodes.
-    pub lanes: Vec<Vec<u32>>,
+    pub branches: Vec<Vec<u32>>,
     /// The nodes that each has an edge from.
     pub edges: Links,
 }
@@ -16,15 +16,15 @@ impl Layout {
         for node in 0..count as u32 {
             edges.push(node.checked_sub(1));
         }
-        let lanes = vec![(0..count as u32).collect()];
-        Self { lanes, edges }
+        let branches = vec![(0..count as u32).collect()];
+        Self { branches, edges }
     }
 
     /// At most `width` chains. Every wait is for an earlier node.
     pub fn spread(loads: &[Load], waits: &Links, width: usize, cost: &CostModel) -> Self {
-        let mut lanes = vec![Vec::new(); width];
+        let mut branches = vec![Vec::new(); width];
         let mut edges = Links::with_capacity(loads.len());
-        // For each node and lane, one more than the lane's last node that is it or comes before it.
+        // For each node and branch, one more than the branch's last node that is it or comes before it.
         let mut clocks = vec![0u32; loads.len() * width];
         let mut placed: Vec<(usize, f64)> = Vec::with_capacity(loads.len());
         let (mut direct, mut used) = (Vec::new(), 0);
@@ -39,33 +39,33 @@ impl Layout {
             let (mut ready, mut home) = (0.0, None);
             for &wait in waits.of(node) {
                 follow(clock, wait);
-                let (lane, end) = placed[wait as usize];
+                let (branch, end) = placed[wait as usize];
                 if end >= ready {
-                    (ready, home) = (end, Some(lane));
+                    (ready, home) = (end, Some(branch));
                 }
             }
 
-            // A kernel may take any time, so a lane that adds no wait beats one that looks free.
-            let offer = |lane: usize| {
-                let last: Option<&u32> = lanes[lane].last();
-                let crossing = if home.is_none_or(|home| home == lane) {
+            // A kernel may take any time, so a branch that adds no wait beats one that looks free.
+            let offer = |branch: usize| {
+                let last: Option<&u32> = branches[branch].last();
+                let crossing = if home.is_none_or(|home| home == branch) {
                     0.0
                 } else {
                     cost.crossing
                 };
                 let free = last.map_or(0.0, |&last| placed[last as usize].1);
                 (
-                    last.is_some_and(|&last| clock[lane] <= last),
+                    last.is_some_and(|&last| clock[branch] <= last),
                     free.max(ready + crossing),
-                    lane,
+                    branch,
                 )
             };
             let best = (0..width.min(used + 1))
                 .map(offer)
                 .reduce(|best, next| if next < best { next } else { best });
-            let (_, start, lane) = best.unwrap_or_default();
+            let (_, start, branch) = best.unwrap_or_default();
 
-            direct.extend(waits.of(node).iter().chain(lanes[lane].last()));
+            direct.extend(waits.of(node).iter().chain(branches[branch].last()));
             direct.sort_unstable_by(|a: &u32, b| b.cmp(a));
             clock.fill(0);
             edges.push(direct.drain(..).filter(|&wait| {
@@ -75,12 +75,12 @@ impl Layout {
                 }
                 needed
             }));
-            clock[lane] = node + 1;
-            lanes[lane].push(node);
-            used = used.max(lane + 1);
-            placed.push((lane, start + load.latency));
+            clock[branch] = node + 1;
+            branches[branch].push(node);
+            used = used.max(branch + 1);
+            placed.push((branch, start + load.latency));
         }
-        lanes.truncate(used);
-        Self { lanes, edges }
+        branches.truncate(used);
+        Self { branches, edges }
     }
 }

@@ -1,11 +1,10 @@
 //! Sorting a list of fills and copies into waves that may each run in any order.
 
+mod levels;
 mod marks;
-mod tree;
 
 use crate::room::{self, NoRoom};
 use crate::{Op, Region};
-use tree::Tree;
 
 /// A list's entries in waves. Running the waves in turn, each in any order or all at once, gives
 /// the result of running the list in order.
@@ -64,16 +63,15 @@ impl Waves {
     pub fn try_new(ops: &[Op]) -> Result<Self, NoRoom> {
         assert!(ops.len() <= Self::MAX_ENTRIES);
         let count = ops.len() as u32;
-        let tree = contested(ops)?;
+        let contested = contested(ops)?;
         room::ensure::<u32>(ops.len())?;
-        let Some(mut tree) = tree else {
+        if contested.is_empty() {
             return Ok(Self {
                 order: (0..count).collect(),
                 ends: Vec::from_iter((count > 0).then_some(count)),
             });
-        };
-        let levels: Vec<u32> = (0..count).map(|entry| tree.place(entry)).collect();
-        drop(tree);
+        }
+        let levels = levels::of(ops, contested)?;
 
         // A counting sort: `ends` holds each wave's size, then its start, and at last its end.
         let mut ends = vec![0; levels.iter().max().map_or(0, |&last| last as usize + 1)];
@@ -111,8 +109,8 @@ impl Waves {
     }
 }
 
-/// Indexes the sides whose spans meet another's, where one is written. Most batches have none.
-fn contested(ops: &[Op]) -> Result<Option<Tree<'_>>, NoRoom> {
+/// The sides whose spans meet another's, where one is written. Most batches have none.
+fn contested(ops: &[Op]) -> Result<Vec<Side>, NoRoom> {
     let (mut low, mut high, mut ascending) = (u64::MAX, 0, true);
     let (mut low_read, mut high_read, mut starts) = (u64::MAX, 0, 0);
     for op in ops {
@@ -124,11 +122,11 @@ fn contested(ops: &[Op]) -> Result<Option<Tree<'_>>, NoRoom> {
         }
     }
     if ascending && (high <= low_read || high_read <= low) {
-        return Ok(None);
+        return Ok(Vec::new());
     }
     room::ensure::<u64>(ops.len())?;
     if marks::are_apart(ops, low..high, starts) {
-        return Ok(None);
+        return Ok(Vec::new());
     }
     room::ensure::<Span>(if high_read > 0 { 2 } else { 1 } * ops.len())?;
     let mut sides = Vec::with_capacity(ops.len());
@@ -141,7 +139,7 @@ fn contested(ops: &[Op]) -> Result<Option<Tree<'_>>, NoRoom> {
     room::ensure::<Span>(sides.len())?;
     sort(&mut sides);
 
-    let mut tree = Tree::new(ops);
+    let mut contested = Vec::new();
     let mut rest = &sides[..];
     while let [first, ..] = rest {
         let mut end = first.end(ops);
@@ -153,11 +151,11 @@ fn contested(ops: &[Op]) -> Result<Option<Tree<'_>>, NoRoom> {
         let cluster;
         (cluster, rest) = rest.split_at(len);
         if len > 1 && cluster.iter().any(|span| span.side.writes()) {
-            tree.add_cluster(cluster.iter().map(|span| span.side))?;
+            room::reserve(&mut contested, len)?;
+            contested.extend(cluster.iter().map(|span| span.side));
         }
     }
-    drop(sides);
-    tree.finish()
+    Ok(contested)
 }
 
 /// Where a side starts and ends, so that walking the sorted sides need not visit the ops.

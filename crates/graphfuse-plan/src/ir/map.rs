@@ -26,7 +26,7 @@ pub enum Fate {
         /// Whether this was a copy, and is now a fill.
         as_fill: bool,
     },
-    /// It was fused, and then a [`Patch`](super::Patch) disabled it.
+    /// It was fused, and then a [`Patch`](crate::optimise::Patch) disabled it.
     Disabled {
         /// The batch that it will return to.
         node: NodeId,
@@ -50,7 +50,7 @@ impl Fate {
         }
     }
 
-    pub(super) fn renumber(&mut self, new: impl FnOnce(NodeId) -> NodeId) {
+    pub(crate) fn renumber(&mut self, new: impl FnOnce(NodeId) -> NodeId) {
         if let Self::Kept { node, .. } | Self::Fused { node, .. } = self {
             *node = new(*node);
         }
@@ -76,7 +76,7 @@ pub struct Segment {
     /// The copies among them that count as fills, in the same order, each with its fill.
     pub fills: Vec<(NodeId, Op)>,
     /// The optimised plan's nodes, as chains.
-    pub lanes: Vec<Vec<NodeId>>,
+    pub branches: Vec<Vec<NodeId>>,
 }
 
 /// How one plan relates to its optimised form. Nodes never move between a plan and its bodies.
@@ -121,7 +121,7 @@ pub struct Counts {
 
 impl Map {
     /// The map of a plan that is left as it is.
-    pub(super) fn identity(plan: &Plan, reason: Reason) -> Self {
+    pub(crate) fn identity(plan: &Plan, reason: Reason) -> Self {
         let bodies = |id: NodeId| {
             let bodies = plan[id].kind.bodies().iter();
             let maps = bodies.map(|body| Self::identity(body, reason));
@@ -170,9 +170,9 @@ impl Map {
         counts.batches += self.origins.iter().filter(|&&o| o == Origin::Batch).count();
         counts.redundant_edges += self.redundant_edges;
         counts.segments += self.segments.len();
-        let branched = self.segments.iter().filter(|it| it.lanes.len() > 1);
+        let branched = self.segments.iter().filter(|it| it.branches.len() > 1);
         counts.spread += branched
-            .flat_map(|it| &it.lanes)
+            .flat_map(|it| &it.branches)
             .map(Vec::len)
             .sum::<usize>();
         for body in self.bodies.values().flatten() {

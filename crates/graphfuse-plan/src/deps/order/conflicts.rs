@@ -3,9 +3,9 @@
 //! The waits found imply every conflict, but leave out most of those that others imply. Times count
 //! nodes from 1, so that 0 means never.
 
-use super::index::{Index, Tree};
 use super::touches::{Touch, Touches};
 use crate::Region;
+use crate::deps::index::{Index, Tree};
 
 /// The search steps that any list may take, and those that each access adds.
 const CREDIT: (i64, i64) = (1 << 18, 192);
@@ -82,7 +82,7 @@ pub(crate) struct Conflicts<'a> {
 
 impl<'a> Conflicts<'a> {
     pub fn new(touches: &'a Touches) -> Self {
-        let index = Index::new(&touches.regions);
+        let index = Index::new(touches.regions.len(), |at| touches.regions[at]);
         Self {
             touches,
             histories: vec![History::default(); index.cells.len()],
@@ -284,16 +284,11 @@ impl<'a> Conflicts<'a> {
             });
             history.read = self.reads.len() as u32 - 1;
         }
-        let mut tree = self.index.cells[cell].cluster;
-        if tree.is_one_cell() {
-            return;
-        }
-        while let Some(root) = tree.root() {
-            self.histories[root].latest[usize::from(!writes)..].fill(now);
-            if root == cell {
-                break;
+        let cluster = self.index.cells[cell].cluster;
+        if !cluster.is_one_cell() {
+            for root in cluster.path_to(cell) {
+                self.histories[root].latest[usize::from(!writes)..].fill(now);
             }
-            tree = tree.halves()[usize::from(cell > root)];
         }
     }
 }

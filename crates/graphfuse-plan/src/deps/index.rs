@@ -49,6 +49,16 @@ impl Tree {
         (self.start < self.end).then(|| self.start.midpoint(self.end) as usize)
     }
 
+    /// The roots from this tree's down to `cell`.
+    #[inline]
+    pub fn path_to(self, cell: usize) -> impl Iterator<Item = usize> {
+        let down = move |tree: &Self| {
+            let root = tree.root().filter(|&root| root != cell)?;
+            Some(tree.halves()[usize::from(cell > root)])
+        };
+        std::iter::successors(Some(self), down).filter_map(Self::root)
+    }
+
     #[inline]
     pub fn halves(self) -> [Self; 2] {
         let root = self.start.midpoint(self.end);
@@ -77,16 +87,18 @@ pub(super) struct Index {
 }
 
 impl Index {
-    pub fn new(given: &[Region]) -> Self {
-        let region = |at: u32| given[at as usize];
-        let mut sorted: Vec<_> = (0..)
-            .zip(given)
-            .map(|(at, region)| (region.start(), region.end(), at))
-            .collect();
+    /// The most memory that one region takes while an index is made.
+    pub const PEAK_BYTES: usize = size_of::<(Region, Cell, Member, [u32; 2])>();
+
+    /// Indexes `count` regions.
+    pub fn new(count: usize, given: impl Fn(usize) -> Region) -> Self {
+        let region = |at: u32| given(at as usize);
+        let span = |at| (region(at).start(), region(at).end(), at);
+        let mut sorted = Vec::from_iter((0..count as u32).map(span));
         sorted.sort_unstable_by_key(|&(start, end, _)| (start, end));
 
-        let mut regions: Vec<Region> = Vec::with_capacity(given.len());
-        let mut cell_of = vec![0; given.len()];
+        let mut regions: Vec<Region> = Vec::with_capacity(count);
+        let mut cell_of = vec![0; count];
         for same_span in sorted.chunk_by_mut(|a, b| (a.0, a.1) == (b.0, b.1)) {
             if same_span.len() > 1 {
                 same_span.sort_unstable_by_key(|&(.., at)| (region(at).row(), region(at).pitch()));

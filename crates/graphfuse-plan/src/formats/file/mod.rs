@@ -6,8 +6,10 @@ mod write;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use crate::Op;
+use crate::graph::{Edge, Kind, Node, Transfer};
+use crate::{NodeId, Op, Plan};
 use syntax::Object;
 pub use write::write;
 
@@ -201,4 +203,20 @@ fn explain_syntax(error: &serde_json::Error, text: &str) -> String {
         _ => "a plan is strict JSON: double quotes, commas between items, and none after the last",
     };
     format!("{error}\nhelp: {help}")
+}
+
+/// The file's nodes as one chain, at the buffers' made-up addresses on device 0.
+impl From<&PlanFile> for Plan {
+    fn from(file: &PlanFile) -> Self {
+        let nodes = file.ops.iter().zip(&file.names).map(|(&op, name)| Node {
+            name: name.as_deref().map(Arc::from),
+            kind: Kind::Transfer(Transfer::on_device(op, 0)),
+            enabled: true,
+        });
+        let edges = (1..file.ops.len() as u32).map(|to| Edge::new(NodeId(to - 1), NodeId(to)));
+        Self {
+            nodes: nodes.collect(),
+            edges: edges.collect(),
+        }
+    }
 }

@@ -1,0 +1,5 @@
+//! Who must precede whom: among a batch's entries, and among a plan's nodes.
+
+mod index;
+pub mod order;
+pub(crate) mod waves;

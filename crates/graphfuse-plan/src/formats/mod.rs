@@ -1,0 +1,7 @@
+//! The files that are read and written.
+
+pub mod dot;
+pub mod dump;
+pub mod file;
+pub mod input;
+pub mod text;
