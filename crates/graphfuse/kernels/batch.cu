@@ -48,6 +48,10 @@ WAVE_KERNELS(lines, LINES, 16)
 WAVE_KERNELS(tiles, TILES, 10)
 WAVE_KERNELS(ragged, RAGGED, 10)
 
+KERNEL __launch_bounds__(4 * BLOCK) graphfuse_few_bytes(const InlineArgs args) {
+    run_wave<BYTES>(args.wave, blockIdx.x, [&](u32 i) { return args.pieces[i]; });
+}
+
 #define PACKED_KERNEL(words, Record)                                                      \
     KERNEL __launch_bounds__(BLOCK, 16) graphfuse_packed_##words(const PackedArgs args) { \
         auto fetch = [&](u32 i) { return unpack(args, __ldg((const Record *)args.records + i)); }; \

@@ -166,14 +166,30 @@ INLINE void move_ragged(const Piece &p, u32 first, u32 stride) {
     }
 }
 
+// One of the four words of a slot, a byte at a time. It is short, and waits for memory only once.
+INLINE void move_word(const Piece &p, u32 slot, u32 word) {
+    u32 per_row = slots_per_row(p.dst, p.row, p.dst_pitch), r = slot < per_row ? 0 : slot / per_row;
+    if (r >= p.rows) return;
+    u64 dst = p.dst + (u64)r * p.dst_pitch, src = p.src + (u64)r * p.src_pitch;
+    u32 offset = (slot - r * per_row) * 16 + word * 4 - ((u32)dst & 15), data[4];
+#pragma unroll
+    for (u32 k = 0; k < 4; k++)
+        data[k] = p.src_pitch && offset + k < p.row ? load1(src + (offset + k)) : (u32)(p.src >> ((word & 1) * 32 + k * 8));
+#pragma unroll
+    for (u32 k = 0; k < 4; k++)
+        if (offset + k < p.row) store1(dst + (offset + k), data[k]);
+}
+
 // The pieces that a kernel can meet: aligned single rows, any aligned ones, or any at all.
-enum Shapes { LINES, TILES, RAGGED };
+// BYTES also takes any, with one slot for every four threads.
+enum Shapes { LINES, TILES, RAGGED, BYTES };
 
 // Handles slots `first`, `first + stride` and so on, UNROLL of them. A `streaming` fill is too large
 // for the cache, and leaves it to the table.
 template <Shapes SHAPES = RAGGED> INLINE void move(const Piece &p, u32 first, u32 stride, bool streaming = false) {
     u32 low_bits = (u32)p.dst | p.row | p.dst_pitch | (p.src_pitch ? (u32)p.src | p.src_pitch : 0);
-    if (SHAPES == RAGGED && (low_bits & 15)) move_ragged(p, first, stride);
+    if (SHAPES == BYTES) move_word(p, first, threadIdx.x % 4);
+    else if (SHAPES == RAGGED && (low_bits & 15)) move_ragged(p, first, stride);
     else if (SHAPES == LINES || p.rows == 1) move_aligned<true>(p, first, stride, streaming);
     else move_aligned<false>(p, first, stride, streaming);
 }

@@ -22,15 +22,16 @@ struct Wave {
 };
 
 template <Shapes SHAPES, class Fetch> INLINE void run_wave(const Wave &wave, u32 block, Fetch fetch) {
+    u32 thread = SHAPES == BYTES ? threadIdx.x / 4 : threadIdx.x;
     Run run = wave.runs[0];
 #pragma unroll 1
     for (u32 i = 1; block < run.first_block; i++) run = wave.runs[i];
     block -= run.first_block;
     u32 threads_shift = run.style & 255, lanes_shift = min(threads_shift, BLOCK_SHIFT);
     u32 blocks_shift = threads_shift - lanes_shift, lanes = 1u << lanes_shift;
-    u32 index = run.first_piece + (block >> blocks_shift << (BLOCK_SHIFT - lanes_shift)) + (threadIdx.x >> lanes_shift);
+    u32 index = run.first_piece + (block >> blocks_shift << (BLOCK_SHIFT - lanes_shift)) + (thread >> lanes_shift);
     if (index >= run.end_piece) return;
     u32 tile = (block & ((1u << blocks_shift) - 1)) * BLOCK, stride = 1u << threads_shift;
     if (!(run.style & ONE_SLOT)) tile *= UNROLL, stride = lanes;
-    move<SHAPES>(fetch(index), tile + (threadIdx.x & (lanes - 1)), stride, run.style & STREAMING);
+    move<SHAPES>(fetch(index), tile + (thread & (lanes - 1)), stride, run.style & STREAMING);
 }

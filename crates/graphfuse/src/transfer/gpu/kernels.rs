@@ -16,7 +16,9 @@ pub(super) enum BatchKernel {
     Many(Shapes),
     /// A wave whose pieces are in its argument.
     Few(Shapes),
-    /// The same with a larger argument.
+    /// The same for a [short](super::wave::Wave::is_short) ragged one, with four times the threads.
+    FewBytes,
+    /// A wave with a larger argument.
     Wide(Shapes),
     /// A wave whose table is packed into records of this many words.
     Packed(usize),
@@ -43,6 +45,7 @@ static FILES: [File; 2] = {
             Few(Lines) => "graphfuse_few_lines",
             Few(Tiles) => "graphfuse_few_tiles",
             Few(Ragged) => "graphfuse_few_ragged",
+            FewBytes => "graphfuse_few_bytes",
             Serial => "graphfuse_serial",
             Steps => "graphfuse_steps",
             Packed(1) => "graphfuse_packed_1",

@@ -131,6 +131,7 @@ impl Program {
             }
             Stage::Parallel(wave) => {
                 let (which, room) = match wave.pieces.len() {
+                    _ if wave.is_short() => (BatchKernel::FewBytes, INLINE_PIECES),
                     ..=INLINE_PIECES => (BatchKernel::Few(wave.shapes), INLINE_PIECES),
                     _ => (BatchKernel::Wide(wave.shapes), WIDE_PIECES),
                 };
@@ -199,7 +200,7 @@ fn kernel(gpu: &Gpu, which: BatchKernel, blocks: u32, argument: Vec<u8>) -> Resu
     Ok(Command::Kernel {
         function: which.function(gpu)?,
         blocks,
-        threads: 1 << BLOCK_SHIFT,
+        threads: if which == BatchKernel::FewBytes { 4 } else { 1 } << BLOCK_SHIFT,
         argument,
     })
 }

@@ -33,9 +33,11 @@ pub(crate) fn read_back(gpu: &Gpu, graph: &mut Graph, node: Node) -> Option<Vec<
     let argument = &mut &argument[..];
     // These are the structs of `kernels/batch.cu`.
     let pieces: Vec<Piece> = match which {
-        BatchKernel::Few(_) | BatchKernel::Wide(_) => (0..span(next(argument)?).1)
-            .map_while(|_| next(argument))
-            .collect(),
+        BatchKernel::Few(_) | BatchKernel::FewBytes | BatchKernel::Wide(_) => {
+            (0..span(next(argument)?).1)
+                .map_while(|_| next(argument))
+                .collect()
+        }
         BatchKernel::Many(_) | BatchKernel::Serial => {
             let ([table, _], (first, count)): ([u64; 2], _) =
                 (next(argument)?, span(next(argument)?));

@@ -138,6 +138,14 @@ impl Wave {
         })
     }
 
+    /// Whether it is ragged, and so small that fetching the long code for that would cost half a microsecond.
+    pub fn is_short(&self) -> bool {
+        self.shapes == Shapes::Ragged
+            && self.pieces.len() <= 8
+            && self.blocks <= 264
+            && self.runs[0].style & ONE_SLOT != 0
+    }
+
     /// Its runs, over a table that holds only its own pieces.
     pub fn runs_alone(&self) -> [Run; CLASSES] {
         let own = |index: u32| index.saturating_sub(self.pieces.start as u32);

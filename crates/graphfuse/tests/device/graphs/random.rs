@@ -344,7 +344,8 @@ fn random_graphs_run_in_whatever_context_is_left(device: &Device) -> Outcome {
     let seeds = if foreign.is_some() { 1000 } else { 50 };
     match_the_model(device, cases(seeds), |rng, launch| {
         match (Left::ALL[rng.usize(..3)], &foreign) {
-            (Left::Foreign, Some(foreign)) => foreign.during(launch),
+            // Now and then it is a new one, which comes and goes while the first launch runs.
+            (Left::Foreign, Some(foreign)) if rng.u8(..40) > 0 => foreign.during(launch),
             (left, _) => left.during(device, launch),
         }
     })
