@@ -1,10 +1,13 @@
 """PyTorch programs of the kinds that people capture as CUDA graphs, with random weights.
 
-Each function builds its program on the default device and returns one step of it.
+Each function builds its program on the default device and returns one step of it. A function that is passed through
+`WRAP` is compiled if that is `torch.compile`.
 """
 
 from collections.abc import Callable
+from functools import reduce
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +15,21 @@ from torch.nn.functional import cross_entropy
 
 Step = Callable[[], object]
 PROGRAMS: dict[str, Callable[[], Step]] = {}
+# Each gives one input of the programs built so far new contents.
+REFILLS: list[Callable[[], object]] = []
+WRAP: list[Callable[[Any], Any]] = [lambda model: model]
+
+
+def noise(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    values = torch.randn(shape, dtype=dtype)
+    REFILLS.append(values.normal_)
+    return values
+
+
+def indices(end: int, *shape: int) -> Tensor:
+    values = torch.randint(0, end, shape)
+    REFILLS.append(lambda: values.random_(0, end))
+    return values
 
 
 def program(build: Callable[[], Step]) -> Callable[[], Step]:
@@ -43,7 +61,7 @@ def image_model(name: str) -> nn.Module:
 
 
 def train_classifier(name: str) -> Step:
-    model, images, labels = image_model(name), torch.randn(8, 3, 224, 224), torch.randint(0, 1000, [8])
+    model, images, labels = image_model(name), noise(8, 3, 224, 224), indices(1000, 8)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
     return descend(optimizer, lambda: cross_entropy(model(images), labels))
 
@@ -51,7 +69,7 @@ def train_classifier(name: str) -> Step:
 @program
 def kv_block_copy() -> Step:
     """Forks a sequence in a paged KV cache: four 32 KiB blocks of the keys and the values of 32 layers."""
-    layers = [torch.randn(2, 64, 16, 8, 128, dtype=torch.float16) for _ in range(32)]
+    layers = [noise(2, 64, 16, 8, 128, dtype=torch.float16) for _ in range(32)]
     moves = [(layer[side, page + 32], layer[side, page]) for layer in layers for side in (0, 1) for page in range(4)]
     return lambda: [to.copy_(source) for to, source in moves]
 
@@ -68,7 +86,7 @@ def rollout() -> Step:
     """Runs a policy for 32 steps in 1,024 linear environments, and records the trajectory."""
     steps, agents, observed, controls = 32, 1024, 48, 12
     policy = perceptron([observed, 128, controls], nn.Tanh)
-    start, dynamics = torch.randn(agents, observed), torch.randn(controls, observed)
+    start, dynamics = noise(agents, observed), torch.randn(controls, observed)
     trajectory = [torch.zeros(steps, agents, *shape) for shape in ([observed], [controls], [])]
 
     @torch.no_grad()
@@ -89,7 +107,7 @@ def dqn_update() -> Step:
     """Trains a small Q-network, and then copies it into its target network."""
     online, target = (perceptron([64, 256, 256, 8], nn.ReLU) for _ in range(2))
     target.requires_grad_(False)
-    states = torch.randn(256, 64)
+    states = noise(256, 64)
     optimizer = torch.optim.Adam(online.parameters(), capturable=True)
     learn = descend(optimizer, lambda: (online(states) - target(states)).square().mean())
     return lambda: (learn(), target.load_state_dict(online.state_dict()))
@@ -99,15 +117,16 @@ def dqn_update() -> Step:
 def transformer_train() -> Step:
     """Trains a six-layer encoder on eight sequences of 128 tokens."""
     layer = nn.TransformerEncoderLayer(d_model=256, nhead=4, dim_feedforward=1024, batch_first=True)
-    encoder, tokens = nn.TransformerEncoder(layer, num_layers=6), torch.randn(8, 128, 256)
+    encoder, tokens = nn.TransformerEncoder(layer, num_layers=6), noise(8, 128, 256)
     optimizer = torch.optim.AdamW(encoder.parameters(), capturable=True)
-    return descend(optimizer, lambda: encoder(tokens).square().mean())
+    encode = WRAP[-1](encoder)
+    return descend(optimizer, lambda: encode(tokens).square().mean())
 
 
 @program
 def lstm_train() -> Step:
     """Trains a two-layer LSTM on 16 sequences of 32 steps."""
-    lstm, sequences = nn.LSTM(input_size=128, hidden_size=256, num_layers=2), torch.randn(32, 16, 128)
+    lstm, sequences = nn.LSTM(input_size=128, hidden_size=256, num_layers=2), noise(32, 16, 128)
     optimizer = torch.optim.Adam(lstm.parameters(), capturable=True)
     return descend(optimizer, lambda: lstm(sequences)[0].square().mean())
 
@@ -119,7 +138,7 @@ def gcn_train() -> Step:
 
     vertices, features, classes = 2708, 1433, 7
     model = GCN(in_channels=features, hidden_channels=64, num_layers=3, out_channels=classes, cached=True)
-    inputs, edges = torch.randn(vertices, features), torch.randint(0, vertices, [2, 10556])
+    inputs, edges = noise(vertices, features), torch.randint(0, vertices, [2, 10556])
     labels = torch.randint(0, classes, [vertices])
     optimizer = torch.optim.Adam(model.parameters(), capturable=True)
     return descend(optimizer, lambda: cross_entropy(model(inputs, edges), labels))
@@ -140,7 +159,7 @@ def mobilenet_train() -> Step:
 @program
 def resnet18_infer() -> Step:
     """Classifies one image in half precision."""
-    model, image = image_model("resnet18").half().eval(), torch.randn(1, 3, 224, 224, dtype=torch.float16)
+    model, image = image_model("resnet18").half().eval(), noise(1, 3, 224, 224, dtype=torch.float16)
     return torch.no_grad()(lambda: model(image))
 
 
@@ -149,8 +168,8 @@ def bert_infer() -> Step:
     """Encodes 128 tokens with BERT-Base in half precision."""
     import transformers
 
-    model, tokens = transformers.BertModel(transformers.BertConfig()).half().eval(), torch.randint(0, 1000, [1, 128])
-    return torch.no_grad()(lambda: model(tokens))
+    model, tokens = transformers.BertModel(transformers.BertConfig()).half().eval(), indices(1000, 1, 128)
+    return torch.no_grad()(WRAP[-1](lambda: model(tokens).last_hidden_state))
 
 
 @program
@@ -161,15 +180,15 @@ def llama_decode() -> Step:
     config = transformers.LlamaConfig(
         num_hidden_layers=30, hidden_size=576, intermediate_size=1536, num_attention_heads=9, num_key_value_heads=3
     )
-    model, token = transformers.LlamaForCausalLM(config).half().eval(), torch.tensor([[1]])
+    model, token = transformers.LlamaForCausalLM(config).half().eval(), indices(1000, 1, 1)
     cache = transformers.StaticCache(config=config, max_cache_len=4096)
-    return torch.no_grad()(lambda: model(token, past_key_values=cache))
+    return torch.no_grad()(WRAP[-1](lambda: model(token, past_key_values=cache).logits))
 
 
 @program
 def sort_topk() -> Step:
     """The sorting that top-p and top-k sampling do, on eight rows of a 128,256-word vocabulary."""
-    logits, k = torch.randn(8, 128256), 50
+    logits, k = noise(8, 128256), 50
 
     def step() -> Tensor:
         ranked = torch.sort(torch.softmax(logits, dim=-1), descending=True).values
@@ -178,13 +197,65 @@ def sort_topk() -> Step:
     return step
 
 
-def capture(step: Step) -> torch.cuda.CUDAGraph:
-    """Warms the step up, so that its libraries have allocated and loaded what they need, and captures it."""
-    graph, stream = torch.cuda.CUDAGraph(keep_graph=True), torch.cuda.Stream()
+@program
+def googlenet_infer() -> Step:
+    """Classifies one image with GoogLeNet, each of whose blocks has four paths."""
+    from torchvision.models import googlenet
+
+    model, image = googlenet(init_weights=False).half().eval(), noise(1, 3, 224, 224, dtype=torch.float16)
+    return torch.no_grad()(lambda: model(image))
+
+
+@program
+def swin_infer() -> Step:
+    """Classifies one image with Swin-T, which attends within shifted windows."""
+    model, image = image_model("swin_t").half().eval(), noise(1, 3, 224, 224, dtype=torch.float16)
+    return torch.no_grad()(lambda: model(image))
+
+
+@program
+def clip_infer() -> Step:
+    """Scores one image against four texts with CLIP's two towers."""
+    import transformers
+
+    model = transformers.CLIPModel(transformers.CLIPConfig()).half().eval()
+    image, texts = noise(1, 3, 224, 224, dtype=torch.float16), indices(1000, 4, 16)
+    return torch.no_grad()(lambda: model(input_ids=texts, pixel_values=image).logits_per_image)
+
+
+@program
+def conformer_train() -> Step:
+    """Trains four layers of torchaudio's Conformer on four utterances of 100 frames."""
+    from torchaudio.models import Conformer
+
+    layers = Conformer(144, num_heads=4, ffn_dim=576, num_layers=4, depthwise_conv_kernel_size=31).conformer_layers
+    frames, optimizer = noise(100, 4, 144), torch.optim.AdamW(layers.parameters(), fused=True, capturable=True)
+    return descend(optimizer, lambda: reduce(lambda x, layer: layer(x, None), layers, frames).square().mean())
+
+
+@program
+def t5_train() -> Step:
+    """Trains an encoder and a decoder of three layers each to translate four sequences of 32 tokens."""
+    import transformers
+
+    model = transformers.T5Model(transformers.T5Config(vocab_size=2000, num_layers=3, use_cache=False))
+    source, target = indices(2000, 4, 32), indices(2000, 4, 32)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True, capturable=True)
+    return descend(optimizer, lambda: model(source, decoder_input_ids=target).last_hidden_state.square().mean())
+
+
+def warm_up(step: Step) -> torch.cuda.Stream:
+    """Has the step's libraries allocate and load what they need, for the stream that it gives."""
+    stream = torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         for _ in range(3):
             step()
-    with torch.cuda.graph(graph, stream=stream):
+    return stream
+
+
+def capture(step: Step) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph(keep_graph=True)
+    with torch.cuda.graph(graph, stream=warm_up(step)):
         step()
     return graph

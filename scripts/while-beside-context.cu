@@ -24,11 +24,8 @@ __global__ void count(cudaGraphConditionalHandle handle, unsigned *turns, bool l
 }
 
 int main(int argc, char **argv) {
-    bool loops = false, has_neighbour = false;
-    for (int at = 1; at < argc; at++) {
-        loops |= !strcmp(argv[at], "while");
-        has_neighbour |= !strcmp(argv[at], "context");
-    }
+    bool loops = atoi(argv[1]);
+    int launches = atoi(argv[2]), neighbour = atoi(argv[3]);
     unsigned *turns;
     cudaStream_t stream;
     cudaGraph_t graph;
@@ -54,21 +51,15 @@ int main(int argc, char **argv) {
     cudaGraphExec_t instance;
     CHECK(cudaGraphInstantiate(&instance, graph));
 
-    for (round_ = 0; round_ < 60; round_++) {
-        for (int launch = 0; launch < 50; launch++) CHECK(cudaGraphLaunch(instance, stream));
-        if (has_neighbour) {
+    for (round_ = 0; round_ < (neighbour ? 4 : 200); round_++) {
+        for (int launch = 0; launch < launches; launch++) CHECK(cudaGraphLaunch(instance, stream));
+        if (neighbour) {
             CUcontext other;
-            CUdeviceptr bytes;
             CHECK(cuCtxCreate_v4(&other, nullptr, 0, 0));
-            CHECK(cuMemAlloc(&bytes, 1 << 20));
-            for (int launch = 0; launch < 50; launch++) {
-                CHECK(cuMemsetD8Async(bytes, 0, 1 << 20, 0));
-                CHECK(cuGraphLaunch(instance, stream));
-            }
+            CHECK(cuGraphLaunch(instance, stream));
             CHECK(cuCtxDestroy(other));
         }
         CHECK(cudaStreamSynchronize(stream));
-        if (round_ == 9 && has_neighbour) break;
     }
     puts("no fault");
 }

@@ -227,6 +227,7 @@ impl CostModel {
             Kind::OpaqueCopy(copy) => {
                 moving(self.copy, copy.bytes.unwrap_or(0), self.bandwidth / 2.0)
             }
+            Kind::Kernel(kernel) if kernel.nanos > 0 => Load::waiting(kernel.nanos as f64 / 1e3),
             Kind::Kernel(kernel) => {
                 let blocks = blocks(kernel);
                 Load {

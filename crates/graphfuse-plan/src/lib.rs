@@ -15,13 +15,15 @@ pub mod cost;
 
 pub mod optimise;
 
+pub mod schedule;
+
 mod formats;
 
 pub mod report;
 
 pub use deps::order;
 pub use deps::waves::Waves;
-pub use formats::{dot, dump, file, input, text};
+pub use formats::{dot, dump, file, input, text, trace};
 pub use ir::graph::{NodeId, Plan};
 pub use ir::op::{Op, Source};
 pub use ir::region::Region;

@@ -50,7 +50,7 @@ pub(crate) fn synchronize(py: Python<'_>) -> Result<()> {
 
 /// Another library's stream, which must live as long as `owner` and this do.
 #[pyclass(frozen, module = "graphfuse._native")]
-pub(crate) struct Stream(graphfuse::Stream);
+pub(crate) struct Stream(pub graphfuse::Stream);
 
 impl Stream {
     /// The stream that was given or, as on the CPU, the device's own.
@@ -79,6 +79,11 @@ impl Stream {
 
     fn synchronize(&self, py: Python<'_>) -> Result<()> {
         Ok(call(py, |_| self.0.synchronize())?)
+    }
+
+    /// It waits for nothing, so it keeps the GIL.
+    fn captured_nodes(&self) -> Result<usize> {
+        Ok(graphfuse::internal::captured_nodes(&self.0)?)
     }
 
     /// Makes `later` wait for this stream, unless only one of them is being captured.

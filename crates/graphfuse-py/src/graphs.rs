@@ -12,7 +12,7 @@ use crate::call::call;
 use crate::error::{Error, Result};
 
 #[pyclass(frozen, module = "graphfuse._native")]
-pub(crate) struct Report(graphfuse::Report);
+pub(crate) struct Report(pub graphfuse::Report);
 
 #[pymethods]
 impl Report {

@@ -17,6 +17,7 @@ mod error;
 mod graphs;
 mod rows;
 mod shared;
+mod tuner;
 mod watch;
 
 #[pyo3::pymodule]
@@ -30,6 +31,7 @@ mod _native {
         dlpack::read_dlpack,
         graphs::{page_of, report_file, report_graph},
         rows::overlap,
+        tuner::Tuner,
         watch::Watch,
     };
 

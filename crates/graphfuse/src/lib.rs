@@ -45,6 +45,7 @@ pub use graph::{Executable, Graph, MemOp, Node, Until, Update, Volume};
 pub use graphfuse_native as native;
 pub use graphfuse_plan::report::Report;
 pub use graphfuse_plan::rules::Rule;
+pub use graphfuse_plan::schedule::{Verdict, Verification};
 pub use graphfuse_sys::CUDA_MEMSET_NODE_PARAMS;
 pub use kernel::{
     Declaration, Dims, In, In2d, InOut, InOut2d, Kernel, Launch, Module, Param, Rows, RowsMut,

@@ -5,3 +5,4 @@ pub mod dump;
 pub mod file;
 pub mod input;
 pub mod text;
+pub mod trace;

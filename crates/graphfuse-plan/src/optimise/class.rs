@@ -1,7 +1,9 @@
 //! What the passes may do with each kind of node.
 
+use crate::Plan;
 use crate::graph::{Attributes, Kind, Place};
 use crate::ir::Reason;
+use crate::order::{self, Cycle};
 
 /// A batch with more entries stays in place, since studying it would cost more than moving it gains.
 const MOST_ENTRIES: usize = 4096;
@@ -19,6 +21,25 @@ pub(super) enum Class {
 }
 
 impl Class {
+    /// With `may_race`, nodes that do are fixed.
+    pub fn of_each(plan: &Plan, may_race: bool) -> Result<Vec<Self>, Cycle> {
+        let mut classes =
+            Vec::from_iter(plan.nodes.iter().map(|it| Self::of(&it.kind, it.enabled)));
+        for edge in plan.edges.iter().filter(|edge| !edge.data.is_ordinary()) {
+            classes[edge.from.index()] = Self::Fixed(Reason::EdgeData);
+            classes[edge.to.index()] = Self::Fixed(Reason::EdgeData);
+        }
+        if may_race {
+            let hazards = order::hazards(plan)?.found;
+            for id in hazards.iter().flat_map(|it| [it.first, it.second]) {
+                if !classes[id.index()].is_fixed() {
+                    classes[id.index()] = Self::Fixed(Reason::Race);
+                }
+            }
+        }
+        Ok(classes)
+    }
+
     pub fn of(kind: &Kind, enabled: bool) -> Self {
         match kind {
             Kind::Empty => Self::Empty,

@@ -7,10 +7,11 @@ use super::step::{Action, Step};
 use super::{Fate, Options, Reason, merge};
 use crate::cost::Load;
 use crate::graph::Batch;
-use crate::order::Links;
+use crate::order::{Links, positions};
 use crate::{NodeId, Op, Waves};
 
 /// One node of a rewritten segment.
+#[derive(Clone)]
 pub(super) enum Unit {
     Kept(NodeId),
     Batch(Batch),
@@ -139,6 +140,19 @@ impl Draft {
             };
         }
         true
+    }
+
+    /// Puts the units in this order.
+    pub fn reorder(&mut self, order: &[u32]) {
+        let places = positions(&Vec::from_iter(order.iter().copied().map(NodeId)));
+        self.units = order
+            .iter()
+            .map(|&it| self.units[it as usize].clone())
+            .collect();
+        self.loads = order.iter().map(|&it| self.loads[it as usize]).collect();
+        for fate in &mut self.fates {
+            fate.renumber(|unit| NodeId(places[unit.index()]));
+        }
     }
 
     /// For each unit, the units that its steps wait for.

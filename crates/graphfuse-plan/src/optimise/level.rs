@@ -40,23 +40,7 @@ pub(super) fn optimise(
         true => estimate.before_us,
         false => time(&kept.loads).min(estimate.before_us),
     };
-    let mut classes: Vec<_> = plan
-        .nodes
-        .iter()
-        .map(|node| Class::of(&node.kind, node.enabled))
-        .collect();
-    for edge in plan.edges.iter().filter(|edge| !edge.data.is_ordinary()) {
-        classes[edge.from.index()] = Class::Fixed(Reason::EdgeData);
-        classes[edge.to.index()] = Class::Fixed(Reason::EdgeData);
-    }
-    if options.may_race && !is_chain {
-        let hazards = order::hazards(plan)?.found;
-        for id in hazards.iter().flat_map(|it| [it.first, it.second]) {
-            if !classes[id.index()].is_fixed() {
-                classes[id.index()] = Class::Fixed(Reason::Race);
-            }
-        }
-    }
+    let classes = Class::of_each(plan, options.may_race && !is_chain)?;
     let reason = |class: &Class| match *class {
         Class::Fixed(reason) | Class::Whole(reason) => reason,
         Class::Transfer if passes.fuse => Reason::Branches,
@@ -155,7 +139,7 @@ fn rewrite_segments(
 ) -> Vec<Rewritten> {
     let count = order.len();
     let (before, after) = (Links::before(count, edges), Links::after(count, edges));
-    let segments = segments::find(order, classes, &before, &after);
+    let segments = segments::find(order, classes, &before, &after, options.strategy.is_none());
 
     // The first branch in a chain slows every node, so the segments that might branch share that.
     let may_branch =

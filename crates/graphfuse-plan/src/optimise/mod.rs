@@ -11,6 +11,7 @@ mod branches;
 mod class;
 mod draft;
 mod facts;
+mod freedom;
 mod level;
 mod merge;
 mod patch;
@@ -19,6 +20,7 @@ mod segments;
 mod spans;
 mod stages;
 mod step;
+mod strategy;
 mod tidy;
 mod ties;
 mod values;
@@ -30,7 +32,9 @@ use crate::graph::{Attributes, Kind, NodePath};
 pub use crate::ir::{Counts, Fate, Map, Origin, Reason, Segment};
 use crate::order::Cycle;
 use crate::{Plan, Region};
+pub(crate) use freedom::Freedom;
 pub use patch::{Change, Patch};
+pub use strategy::Strategy;
 
 /// Which rewrites may be made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,6 +106,8 @@ pub struct Options {
     /// Whether the plan may hold races, whose nodes then stay as they are. Fusing them would pick a
     /// winner, and hide the mistake from the next report.
     pub may_race: bool,
+    /// A layout to try for a caller who will time the result, in place of the cautious one.
+    pub strategy: Option<Strategy>,
 }
 
 impl From<Passes> for Options {

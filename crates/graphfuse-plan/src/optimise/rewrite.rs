@@ -18,12 +18,14 @@ pub(super) const WIDEST_KEPT: usize = 32;
 pub(super) fn rewrite(input: &Input<'_>, options: &Options) -> (Draft, Option<Layout>) {
     let Options { passes, cost, .. } = options;
     let shape = Shape::of(input, &input.edges);
-    let mut steps = input.steps(&shape, cost);
+    let may_branch = options.strategy.is_some_and(|it| it.branches > 1);
+    let mut steps = input.steps((may_branch || !shape.chain) && shape.whole > 0, cost);
     let mut waits = conflicts(&mut steps);
     // Where the data needs about as long a path as the edges make, new branches free no kernel. They
     // could only save forks by adding waits, which costs more if the kernels' lengths differ.
     let shortest = Shape::of(input, &waits).depth as f64;
-    let is_tight = shape.width <= WIDEST_KEPT
+    let is_tight = options.strategy.is_none()
+        && shape.width <= WIDEST_KEPT
         && shortest > shape.depth as f64 * (1.0 - cost.least_branching_share);
     if is_tight && shape.whole == steps.len() {
         return (Draft::default(), None);
@@ -34,7 +36,13 @@ pub(super) fn rewrite(input: &Input<'_>, options: &Options) -> (Draft, Option<La
         waits = conflicts(&mut steps);
     }
     let placed = stages::place(&steps, &waits, passes.hoist, shape.parallel);
-    let draft = Draft::new(input, &steps, &placed, options);
+    let mut draft = Draft::new(input, &steps, &placed, options);
+    if let Some(strategy) = options.strategy.filter(|_| !draft.units.is_empty()) {
+        let layout = strategy.lay_out(&mut draft, &waits);
+        let saved = input.time(&input.loads, &input.edges, cost)
+            - input.time(&draft.loads, &layout.edges, cost);
+        return (draft, (saved > cost.least_saving).then_some(layout));
+    }
 
     let rewritten = draft
         .fates
@@ -125,8 +133,7 @@ impl Shape {
 }
 
 impl<'a> Input<'a> {
-    fn steps(&self, shape: &Shape, cost: &CostModel) -> Vec<Step<'a>> {
-        let may_overlap = !shape.chain && shape.whole > 0;
+    fn steps(&self, may_overlap: bool, cost: &CostModel) -> Vec<Step<'a>> {
         let step = |&id: &NodeId| {
             let kind = &self.plan[id].kind;
             let action = match (self.classes[id.index()], kind) {

@@ -31,12 +31,14 @@ pub(super) struct Input<'a> {
     pub toll: f64,
 }
 
-/// Each segment's nodes, in the order given. Nodes in none stay as they are.
+/// Each segment's nodes, in the order given. Nodes in none stay as they are, and with `is_cautious`
+/// those are all the kernels whose overlap a rewrite could end.
 pub(super) fn find(
     order: &[NodeId],
     classes: &[Class],
     before: &Links,
     after: &Links,
+    is_cautious: bool,
 ) -> Vec<Vec<NodeId>> {
     let movable = || {
         order
@@ -63,6 +65,9 @@ pub(super) fn find(
         segment_of[id.index()] = segment;
     }
 
+    if !is_cautious {
+        return segments;
+    }
     // A rewritten segment starts and ends as one. Where an edge joins two that both hold kernels,
     // that would order kernels of unknown length which now overlap.
     let has_whole = |members: &Vec<NodeId>| members.iter().any(|id| classes[id.index()].is_whole());

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::note::Note;
-use super::{Report, Verdict, words};
+use super::{Report, Timing, Verdict, words};
 
 #[derive(Serialize)]
 struct Json<'a> {
@@ -13,6 +13,10 @@ struct Json<'a> {
     summary: String,
     estimated_saving_us: Option<f64>,
     estimated_least_launch_us: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    measured_launch_us: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    measured_launch_us_after: Option<f64>,
     nodes: usize,
     edges: usize,
     kinds: &'a BTreeMap<&'static str, usize>,
@@ -44,11 +48,17 @@ pub(super) fn write(report: &Report) -> String {
     let (headline, reason) = report.headline();
     let known = report.verdict != Verdict::NoAddresses;
     let rounded = |micros: f64| (micros * 10.0).round() / 10.0;
+    let measured = |which: usize| match report.timing {
+        Some(Timing::Measured(times)) => Some(rounded(times[which])),
+        _ => None,
+    };
     let json = Json {
         verdict: report.verdict,
         summary: format!("{headline}. {reason}"),
         estimated_saving_us: known.then(|| rounded(report.estimate.saved_us())),
         estimated_least_launch_us: rounded(report.estimate.before_us),
+        measured_launch_us: measured(0),
+        measured_launch_us_after: measured(1),
         nodes: before.nodes,
         edges: before.edges,
         kinds: &before.kinds,

@@ -4,6 +4,7 @@ mod decision;
 mod json;
 mod memory;
 mod note;
+mod operators;
 mod outcome;
 mod page;
 mod side;
@@ -23,6 +24,7 @@ use crate::order::Cycle;
 pub use decision::{Decision, Obstacle};
 use memory::Memory;
 use note::Note;
+pub use operators::{Timing, explain_trace};
 use side::Side;
 
 /// A saving up to this share of a launch is nothing to gain: timings vary by more.
@@ -36,6 +38,8 @@ const NEGLIGIBLE_SHARE: f64 = 0.01;
 pub struct Report {
     verdict: Verdict,
     estimate: Estimate,
+    /// `None` unless its operators are known.
+    timing: Option<Timing>,
     before: Side,
     /// `None` if the graph runs as given.
     after: Option<Side>,
@@ -102,6 +106,7 @@ pub fn explain(input: Input, optimised: &Optimised) -> Report {
     Report {
         verdict,
         estimate,
+        timing: None,
         before,
         after,
         memory,
@@ -132,7 +137,7 @@ impl Report {
         self.after().totals.nodes
     }
 
-    /// What optimising takes off each launch, by the cost model.
+    /// What optimising takes off each launch: as measured if the graph was tuned, else by the cost model.
     pub fn estimated_saving(&self) -> Duration {
         Duration::try_from_secs_f64(self.estimate.saved_us().max(0.0) / 1e6)
             .unwrap_or(Duration::MAX)

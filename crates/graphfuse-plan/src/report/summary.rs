@@ -2,7 +2,7 @@
 
 use super::note::Note;
 use super::side::Side;
-use super::{Report, Verdict, words};
+use super::{Report, Timing, Verdict, words};
 use crate::optimise::Estimate;
 
 pub(super) struct Section<'a> {
@@ -18,6 +18,32 @@ impl Report {
         let transfers = kinds["memset"] + kinds["memcpy"] > 0 || kinds.contains_key("batch");
         let saved = words::micros(self.estimate.saved_us());
         let (headline, reason) = match self.verdict {
+            Verdict::Gain if matches!(self.timing, Some(Timing::Measured(_))) => {
+                let Estimate {
+                    before_us: before,
+                    after_us: after,
+                } = self.estimate;
+                let times = [after, before].map(words::micros).join(" in place of ");
+                return (
+                    format!("{:.2}× as fast", before / after),
+                    format!("A launch was timed at {times}."),
+                );
+            }
+            Verdict::Gain if self.timing.is_some() => {
+                return (
+                    format!("An estimated {saved} to gain on each launch"),
+                    "It has not been timed.".into(),
+                );
+            }
+            Verdict::NothingToGain if self.timing.is_some() => (
+                "Nothing to gain",
+                match self.timing {
+                    Some(Timing::Measured(_)) => {
+                        "No other order of its operators was faster when timed."
+                    }
+                    _ => "Too few of its operators can overlap or fuse.",
+                },
+            ),
             Verdict::Gain => return (format!("About {saved} to gain on each launch"), self.gain()),
             Verdict::NothingToGain if self.after.is_some() => {
                 let reason =

@@ -21,14 +21,8 @@ pub(super) fn races(root: &Plan, memory: &Memory) -> Vec<Note> {
         notes.extend(hazards.found.into_iter().map(|hazard| {
             let mut nodes = [hazard.first, hazard.second];
             nodes.sort_unstable();
-            let finding = format!(
-                "both touch {} at {} and at least one writes there, but nothing orders them",
-                words::bytes(hazard.bytes.end - hazard.bytes.start),
-                memory.place(hazard.bytes.start),
-            );
-            Note::about(root, "unordered", nodes.map(path).into(), finding).help(
-                "add an edge between the two; in a capture, make one stream wait for the other",
-            )
+            let (finding, help) = unordered(&hazard, memory);
+            Note::about(root, "unordered", nodes.map(path).into(), finding).help(help)
         }));
     });
     if !complete {
@@ -37,6 +31,19 @@ pub(super) fn races(root: &Plan, memory: &Memory) -> Vec<Note> {
         notes.push(note.help("inspect it in smaller parts"));
     }
     notes
+}
+
+/// What is wrong with the two, and its help.
+pub(super) fn unordered(hazard: &order::Hazard, memory: &Memory) -> (String, &'static str) {
+    let finding = format!(
+        "both touch {} at {} and at least one writes there, but nothing orders them",
+        words::bytes(hazard.bytes.end - hazard.bytes.start),
+        memory.place(hazard.bytes.start),
+    );
+    (
+        finding,
+        "add an edge between the two; in a capture, make one stream wait for the other",
+    )
 }
 
 /// Fills and copies whose bytes nothing can use. Which of two that race is the dead one is open.

@@ -10,4 +10,5 @@ mod order;
 mod regions;
 mod report;
 mod rules;
+mod schedule;
 mod waves;

@@ -11,7 +11,9 @@ Arrays may come from PyTorch, CuPy, NumPy or any library that speaks DLPack, `__
 buffer protocol. Work runs where they are: on their GPU, or on the CPU.
 """
 
+import importlib
 import os
+from types import ModuleType
 
 from . import _native
 from ._batch import Batch
@@ -34,6 +36,14 @@ __all__ = [
     "optimize",
     "synchronize",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Imports `graphfuse.torch`, and with it PyTorch, when it is first used."""
+    if name != "torch":
+        raise AttributeError(f"module 'graphfuse' has no attribute {name!r}")
+    return importlib.import_module("graphfuse.torch")
+
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(

@@ -112,8 +112,11 @@ def inspect(graph: Any) -> Report:
 
 
 def _is_a(graph: object, library: str, name: str) -> bool:
-    module = sys.modules.get(library)
-    return module is not None and isinstance(graph, getattr(module.cuda, name))
+    if (module := sys.modules.get(library)) is None:
+        return False
+    # `graphfuse.torch.enable` replaces PyTorch's class by a subclass.
+    kind = getattr(module.cuda, name)
+    return isinstance(graph, getattr(kind, "_replaced", kind))
 
 
 def _handle(graph: Any) -> int:

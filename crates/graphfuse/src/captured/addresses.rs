@@ -55,7 +55,22 @@ impl AddressMap {
         place
     }
 
-    fn run_from(&mut self, address: u64) -> (u64, Place) {
+    /// The allocation of a GPU's that `word` points into, if it is such an address.
+    pub fn allocation_around(&mut self, word: u64) -> Option<Region> {
+        if !self.known.contains_key(&word)
+            && !matches!(Pointer::briefly(word).ok()?.kind(), MemoryKind::Device(_))
+        {
+            return None;
+        }
+        let (end, Place::Device(_)) = self.run_from(word) else {
+            return None;
+        };
+        let start = self.known.get(&word)?.0;
+        Region::linear(start, end - start)
+    }
+
+    /// Where the allocation around `address` ends, and its place.
+    pub fn run_from(&mut self, address: u64) -> (u64, Place) {
         match self.known.get_key_value(&address) {
             Some((run, &(_, place))) => (run.end, place),
             None => self.ask(address).unwrap_or((u64::MAX, Place::Unknown)),

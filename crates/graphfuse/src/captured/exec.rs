@@ -10,6 +10,8 @@ use graphfuse_sys as sys;
 
 use super::contexts::Contexts;
 use super::following::{Follower, Updates};
+use super::read::read;
+use super::rewiring::Rewiring;
 use crate::device::{Gpu, LastStream, Retiring};
 use crate::driver::{Graph, Node, Operation, RawParams};
 use crate::memory::Held;
@@ -30,6 +32,8 @@ pub struct CapturedExec {
     follower: Option<Follower>,
     /// It has every update.
     original: Retiring<Graph>,
+    /// Until the first update, if declarations have changed the original's order.
+    rewired: Option<Box<Rewiring>>,
     flags: u64,
     updates: Updates,
     paths: HashMap<Node, NodePath>,
@@ -42,7 +46,12 @@ pub struct CapturedExec {
 }
 
 impl CapturedExec {
-    pub(super) fn new(mut original: Graph, device: &Device, flags: u64) -> Result<Self> {
+    pub(super) fn new(
+        mut original: Graph,
+        rewired: Option<Rewiring>,
+        device: &Device,
+        flags: u64,
+    ) -> Result<Self> {
         let gpu = device.gpu().ok_or_else(|| {
             Error::invalid(
                 "a CUDA graph cannot run on the CPU",
@@ -55,6 +64,7 @@ impl CapturedExec {
             gpu,
             contexts: follower.contexts().clone(),
             original: Retiring::new(gpu, original),
+            rewired: rewired.map(Box::new),
             flags,
             updates: Updates {
                 can_clone: follower.is_of_clone(),
@@ -81,8 +91,8 @@ impl CapturedExec {
 
     /// Makes a fill node do another fill, or a copy node another copy, and keeps its memory alive.
     pub fn set(&mut self, node: *mut c_void, entry: impl Into<Entry>) -> Result<()> {
-        let mut checker = Checker::new(&self.device);
         let (node, entry) = (self.find(node)?, entry.into());
+        let mut checker = Checker::new(&self.device);
         let command = checker.check(entry).and_then(|checked| {
             checked.and_then(|it| Command::plain(&it.op)).ok_or_else(|| {
                 Error::invalid(
@@ -177,6 +187,7 @@ impl CapturedExec {
     fn settle(&mut self) -> Result<(&mut Follower, &mut LastStream)> {
         self.follower.take_if(|it| !it.settle());
         if self.follower.is_none() {
+            self.unwire()?;
             self.follower = Some(Follower::new(
                 self.gpu,
                 &mut self.original,
@@ -214,7 +225,27 @@ impl CapturedExec {
         }
     }
 
-    fn find(&self, raw: *mut c_void) -> Result<Node> {
+    /// Gives the original back its captured order, since an update voids what was declared.
+    #[cold]
+    fn unwire(&mut self) -> Result<()> {
+        if let Some(rewired) = &mut self.rewired {
+            self.follower = None;
+            rewired.wire(&mut self.original, 0)?;
+            self.original.forget_nodes();
+            let (reading, mut paths) = (read(&mut self.original, false)?, HashMap::new());
+            reading
+                .handles
+                .each(&mut |path, node| _ = paths.insert(node, path));
+            (self.paths, self.rewired) = (paths, None);
+        }
+        Ok(())
+    }
+
+    /// The node that an update is for.
+    fn find(&mut self, raw: *mut c_void) -> Result<Node> {
+        if self.rewired.is_some() {
+            self.unwire()?;
+        }
         let node = (self.original.find(raw)).filter(|node| self.paths.contains_key(node));
         node.ok_or_else(|| {
             Error::invalid(

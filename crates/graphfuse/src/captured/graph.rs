@@ -2,24 +2,27 @@
 
 use std::ffi::c_void;
 use std::fmt;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use graphfuse_plan::optimise::Passes;
 
 use super::decision::decide;
+use super::declared::{Declared, regions};
 use super::editor::{Addition, DriverEditor};
 use super::exec::CapturedExec;
 use super::read::read;
+use super::rewiring::Rewiring;
 use super::rewrite::Rewrite;
 use crate::driver::Graph;
 use crate::mutex::{Owner, lock};
 use crate::transfer::Lowering;
-use crate::{Device, Error, Report, Result};
+use crate::{Device, Error, Report, Result, Verification};
 
 /// A CUDA graph from elsewhere: captured by PyTorch, CuPy or cudarc, or built with the driver's calls.
 ///
-/// Its kernels are barriers, since nothing says which bytes they touch. The fills and copies between
-/// them are fused where that is faster.
+/// Its kernels are barriers until you [`declare`](Self::declare) which bytes they touch. The fills and
+/// copies between barriers are fused where that is faster, and declared kernels run side by side.
 ///
 /// ```no_run
 /// # let raw = std::ptr::null_mut();
@@ -28,7 +31,63 @@ use crate::{Device, Error, Report, Result};
 /// println!("{}", graph.optimise()?); // Now instantiate `raw` as usual.
 /// # Ok::<(), graphfuse::Error>(())
 /// ```
-pub struct CapturedGraph(Mutex<Graph>);
+pub struct CapturedGraph(Mutex<State>);
+
+struct State {
+    graph: Graph,
+    declared: Declared,
+    /// Once the declarations have been acted on.
+    rewired: Option<Rewiring>,
+}
+
+impl State {
+    /// The declarations as a rewiring, if there are any and they have not been acted on.
+    fn rewiring(&mut self) -> Result<Option<Rewiring>> {
+        let is_due = !self.declared.is_empty() && self.rewired.is_none();
+        is_due
+            .then(|| self.declared.rewiring(&mut self.graph))
+            .transpose()
+    }
+
+    /// The same with the one candidate that is trusted without timing, if there is one.
+    fn cautious(&mut self) -> Result<Option<Rewiring>> {
+        let mut rewiring = self.rewiring()?;
+        if let Some(it) = &mut rewiring {
+            it.candidates
+                .extend(it.pristine.trace.candidate(None, true, false));
+        }
+        Ok(rewiring)
+    }
+
+    /// The same with all that are worth timing. It may have been acted on, and is then taken.
+    fn timed(&mut self) -> Result<Rewiring> {
+        if let Some(rewired) = &mut self.rewired {
+            let is_intact = rewired.wired.has_its_shape(&mut self.graph)?
+                && rewired
+                    .wired
+                    .has_its_parameters(&mut self.graph, &mut rewired.pristine)?;
+            return self.rewired.take_if(|_| is_intact).ok_or_else(|| {
+                Error::invalid(
+                    "the graph has been edited since it was rewired",
+                    "capture it again",
+                )
+            });
+        }
+        let mut rewiring = self.declared.rewiring(&mut self.graph)?;
+        rewiring.candidates = rewiring.pristine.trace.candidates();
+        Ok(rewiring)
+    }
+
+    fn rewired_report(&self) -> Option<Report> {
+        (self.rewired.as_ref()).map(|it| it.report(it.entrant.unwrap_or(0)))
+    }
+
+    fn rewire(&mut self, mut rewiring: Rewiring, entrant: usize) -> Result<Report> {
+        let outcome = rewiring.wire(&mut self.graph, entrant);
+        let rewired = self.rewired.insert(rewiring);
+        outcome.map(|()| rewired.report(entrant))
+    }
+}
 
 /// Rewrites the graph in place.
 pub(crate) fn optimise(graph: &mut Graph) -> Result<Report> {
@@ -75,24 +134,36 @@ impl CapturedGraph {
     }
 
     pub(crate) fn new(graph: Graph) -> Self {
-        Self(Mutex::new(graph))
+        Self(Mutex::new(State {
+            graph,
+            declared: Declared::default(),
+            rewired: None,
+        }))
     }
 
     /// Its owner may have changed it since the last call.
-    fn afresh(&self) -> MutexGuard<'_, Graph> {
-        let mut graph = lock(&self.0);
-        graph.forget_nodes();
-        graph
+    fn afresh(&self) -> MutexGuard<'_, State> {
+        let mut state = lock(&self.0);
+        state.graph.forget_nodes();
+        state
     }
 
     /// The `CUgraph`.
     pub fn as_raw(&self) -> *mut c_void {
-        lock(&self.0).as_raw()
+        lock(&self.0).graph.as_raw()
     }
 
     /// What the graph holds, and what [`optimise`](Self::optimise) would do. It changes and runs nothing.
     pub fn inspect(&self) -> Result<Report> {
-        let reading = read(&mut self.afresh(), true)?;
+        let mut state = self.afresh();
+        if let Some(report) = state
+            .cautious()?
+            .map(|it| it.report(1))
+            .or_else(|| state.rewired_report())
+        {
+            return Ok(report);
+        }
+        let reading = read(&mut state.graph, true)?;
         Ok(decide(&reading, Passes::ALL, false)?.report(reading.input))
     }
 
@@ -107,12 +178,96 @@ impl CapturedGraph {
     /// an error, the graph does what it did before.
     #[doc(alias = "optimize")]
     pub fn optimise(&mut self) -> Result<Report> {
-        optimise(&mut self.afresh())
+        let mut state = self.afresh();
+        if let Some(rewiring) = state.cautious()? {
+            let entrant = rewiring.candidates.len();
+            return state.rewire(rewiring, entrant);
+        }
+        state
+            .rewired_report()
+            .map_or_else(|| optimise(&mut state.graph), Ok)
+    }
+
+    /// Says which addresses some `CUgraphNode`s of the graph touch, such as those of one library call.
+    /// They then move as one, past all that they share no written byte with. Reports call them `name`.
+    ///
+    /// Declare before [`optimise`](Self::optimise) or [`tune`](Self::tune). A handle that is not the
+    /// graph's own is an error there.
+    ///
+    /// # Safety
+    /// - The nodes must do nothing but read `reads`, and read or write `writes`, workspaces included.
+    ///   They must not wait for another kernel, and nothing outside the graph may watch them.
+    /// - Once the graph is rewired, nodes may get other addresses only through [`CapturedExec`].
+    #[allow(unsafe_code)]
+    pub unsafe fn declare(
+        &mut self,
+        name: &str,
+        nodes: &[*mut c_void],
+        reads: &[Range<u64>],
+        writes: &[Range<u64>],
+    ) -> Result<()> {
+        let mut state = lock(&self.0);
+        if state.rewired.is_some() {
+            return Err(Error::invalid(
+                "the graph has been rewired already",
+                "declare before optimise or tune",
+            ));
+        }
+        state.declared.add(
+            name,
+            &Vec::from_iter(nodes.iter().map(|it| it.addr())),
+            reads,
+            writes,
+        )
+    }
+
+    /// As [`optimise`](Self::optimise), but it tries bolder layouts and keeps the fastest, which may be
+    /// the original. **It runs the graph** about 50 times, once the GPU is idle.
+    ///
+    /// The declared writes are put back before each run and at the end, and so is `memory`, which holds
+    /// what undeclared nodes write.
+    ///
+    /// # Safety
+    /// Launching the graph must be sound now, and nothing else may use its memory or `memory` meanwhile.
+    #[allow(unsafe_code)]
+    pub unsafe fn tune(&mut self, memory: &[Range<u64>]) -> Result<Report> {
+        let mut state = self.afresh();
+        let was_rewired = state.rewired.is_some();
+        let mut rewiring = state.timed()?;
+        if was_rewired {
+            let more = rewiring.pristine.trace.candidates();
+            rewiring.candidates.truncate(rewiring.entrant.unwrap_or(0));
+            rewiring.candidates.extend(more);
+        }
+        match rewiring.race(&regions(memory)) {
+            Ok(winner) => state.rewire(rewiring, winner),
+            Err(error) => {
+                state.rewired = was_rewired.then_some(rewiring);
+                Err(error)
+            }
+        }
+    }
+
+    /// Tests the declarations. **It runs the graph** as captured, rewired, and one declared call at a time
+    /// in other legal orders. It compares the declared writes and `memory`, and puts them back.
+    ///
+    /// # Safety
+    /// As for [`tune`](Self::tune).
+    #[allow(unsafe_code)]
+    pub unsafe fn verify(&mut self, memory: &[Range<u64>]) -> Result<Verification> {
+        let mut state = self.afresh();
+        let was_rewired = state.rewired.is_some();
+        let mut rewiring = state.timed()?;
+        let entrant = rewiring.entrant.filter(|_| was_rewired).unwrap_or(1);
+        let verification = rewiring.verify(entrant, &regions(memory), Default::default());
+        state.rewired = was_rewired.then_some(rewiring);
+        verification
     }
 
     /// An optimised instance that is still updated through the handles of this graph's nodes.
     ///
-    /// `flags` are those of `cuGraphInstantiateWithFlags`. The graph keeps its nodes and edges.
+    /// `flags` are those of `cuGraphInstantiateWithFlags`. The graph keeps its nodes and edges. If it was
+    /// rewired by declarations, the first update voids those, and gives it back its captured order.
     ///
     /// # Safety
     /// - All that the nodes use, such as memory, modules and events, must live as long as the `owner`.
@@ -121,9 +276,16 @@ impl CapturedGraph {
     /// - Nobody else may change or instantiate the graph from now on: updates are written to it.
     #[allow(unsafe_code)]
     pub unsafe fn instantiate(self, device: &Device, flags: u64) -> Result<CapturedExec> {
-        let mut graph = self.0.into_inner().unwrap_or_else(PoisonError::into_inner);
+        let State {
+            mut graph, rewired, ..
+        } = self.0.into_inner().unwrap_or_else(PoisonError::into_inner);
         graph.forget_nodes();
-        CapturedExec::new(graph, device, flags)
+        CapturedExec::new(
+            graph,
+            rewired.filter(|it| it.entrant != Some(0)),
+            device,
+            flags,
+        )
     }
 }
 

@@ -3,14 +3,20 @@
 mod addresses;
 mod contexts;
 mod decision;
+mod declared;
 mod editor;
 mod exec;
 mod following;
 mod graph;
 mod read;
+mod rewiring;
 mod rewrite;
+mod snapshot;
+mod tuner;
+mod wired;
 
 pub use exec::CapturedExec;
 pub use graph::CapturedGraph;
 pub(crate) use graph::optimise;
 pub(crate) use read::read;
+pub use tuner::Tuner;

@@ -207,6 +207,7 @@ impl Reader<'_> {
             shared_bytes,
             accesses: None,
             attributes,
+            nanos: 0,
         })))
     }
 

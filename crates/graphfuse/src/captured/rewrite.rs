@@ -184,6 +184,19 @@ fn wire(
     plan: &Plan,
     runs: &[impl AsRef<[Node]>],
 ) -> Result<()> {
+    let wanted = edges_of(plan, runs);
+    let mut missing: HashSet<Edge> = wanted.iter().copied().collect();
+    for edge in editor.edges(body)? {
+        if !missing.remove(&edge) {
+            editor.disconnect(body, edge)?;
+        }
+    }
+    let mut missing = wanted.into_iter().filter(|edge| missing.remove(edge));
+    missing.try_for_each(|edge| editor.connect(body, edge))
+}
+
+/// The edges of `plan`, each of whose nodes is a run of a graph's.
+pub(super) fn edges_of(plan: &Plan, runs: &[impl AsRef<[Node]>]) -> Vec<Edge> {
     let inside = runs.iter().flat_map(|run| run.as_ref().windows(2));
     let inside = inside.map(|pair| Edge {
         from: pair[0],
@@ -198,13 +211,5 @@ fn wire(
             data: edge.data,
         }
     });
-    let wanted: Vec<Edge> = inside.chain(between).collect();
-    let mut missing: HashSet<Edge> = wanted.iter().copied().collect();
-    for edge in editor.edges(body)? {
-        if !missing.remove(&edge) {
-            editor.disconnect(body, edge)?;
-        }
-    }
-    let mut missing = wanted.into_iter().filter(|edge| missing.remove(edge));
-    missing.try_for_each(|edge| editor.connect(body, edge))
+    inside.chain(between).collect()
 }

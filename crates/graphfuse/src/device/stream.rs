@@ -63,6 +63,10 @@ impl GpuStream {
         self.stream().is_captured(&self.gpu.context.enter()?)
     }
 
+    pub fn captured_nodes(&self) -> Result<usize> {
+        self.stream().captured_nodes()
+    }
+
     /// Whether each thread has a stream of its own under this handle.
     pub fn is_per_thread(&self) -> bool {
         self.stream().is_per_thread()

@@ -10,9 +10,9 @@ use graphfuse_plan::graph::{Attributes, Condition, EdgeData};
 use graphfuse_sys::*;
 
 use super::ask;
-use super::context::{Context, NodeContext, api};
+use super::context::{Context, Entered, NodeContext, api};
 use super::graph::{Body, Edge, Graph, Node};
-use super::module::{Function, compiled_cluster};
+use super::module::{Function, compiled_cluster, parameter_sizes};
 use super::operation::Operation;
 use crate::error::Result;
 
@@ -53,6 +53,7 @@ pub(crate) struct CopySide {
 pub(crate) struct KernelCache {
     names: HashMap<(CUfunction, CUkernel), Arc<str>>,
     contexts: HashMap<CUcontext, NodeContext>,
+    sizes: HashMap<(CUfunction, CUkernel), Option<Vec<usize>>>,
 }
 
 /// All of a kernel node that an update of an instance leaves as it was.
@@ -90,6 +91,11 @@ impl Graph {
     /// The listed node with this handle.
     pub fn find(&self, raw: *mut c_void) -> Option<Node> {
         self.listed.get(&CUgraphNode(raw)).copied()
+    }
+
+    /// What [`find`](Self::find) knows the node by, after the tables have been forgotten.
+    pub fn handle(&self, node: Node) -> usize {
+        self.node(node).0.addr()
     }
 
     /// The edges into `nodes`, which are all of one body's. It asks node by node, since
@@ -269,6 +275,69 @@ impl Graph {
             let cluster = |it: CUDA_KERNEL_NODE_PARAMS| compiled_cluster(context, it.func, it.kern);
             Ok(old.func != new.func && cluster(old)? != cluster(new)?)
         }
+    }
+
+    /// The bytes of each of a kernel node's arguments. `None` if the driver is too old to tell.
+    pub fn arguments(&mut self, node: Node, cache: &mut KernelCache) -> Result<Option<Vec<&[u8]>>> {
+        let (api, params) = (api()?, self.kernel_params(node)?);
+        // SAFETY: a graph that can be used has its kernels loaded. The node holds either a pointer to
+        // each argument, or pairs of a key and a value, and cannot change while the graph is borrowed.
+        unsafe {
+            let bytes =
+                |first: *mut c_void, size| std::slice::from_raw_parts(first.cast::<u8>(), size);
+            if params.kernel_params.is_null() {
+                let (mut pair, mut buffer, mut size) = (params.extra, null_mut(), 0);
+                while !pair.is_null() && *pair != CU_LAUNCH_PARAM_END {
+                    match *pair.add(1) {
+                        value if *pair == CU_LAUNCH_PARAM_BUFFER_POINTER => buffer = value,
+                        value if *pair == CU_LAUNCH_PARAM_BUFFER_SIZE => size = *value.cast(),
+                        _ => return Ok(None),
+                    }
+                    pair = pair.add(2);
+                }
+                return Ok(Some(Vec::from_iter(
+                    (!buffer.is_null()).then(|| bytes(buffer, size)),
+                )));
+            }
+            let sizes = cache.sizes.entry((params.func, params.kern));
+            let sizes = sizes.or_insert_with(|| parameter_sizes(api, params.func, params.kern));
+            let argument = |(at, &size)| bytes(*params.kernel_params.add(at), size);
+            Ok(sizes
+                .as_ref()
+                .map(|it| it.iter().enumerate().map(argument).collect()))
+        }
+    }
+
+    /// Adds a kernel node with no edges that launches what `node` of `other` does, with no attributes.
+    pub fn add_kernel_like(
+        &mut self,
+        entered: &Entered,
+        other: &mut Self,
+        node: Node,
+    ) -> Result<Node> {
+        let (api, params, body) = (
+            entered.context.api,
+            other.kernel_params(node)?,
+            Body::default(),
+        );
+        // SAFETY: the graph comes from the table, and the driver copies parameters that `other` holds.
+        let raw =
+            ask(|it| unsafe { api.cuGraphAddKernelNode(it, self.body(body), null(), 0, &params) })?;
+        Ok(self.enter_node(raw, body))
+    }
+
+    /// It counts in instances that are made with `CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY`.
+    pub fn set_priority(&mut self, node: Node, priority: i32) -> Result<()> {
+        let mut value = CUlaunchAttributeValue::default();
+        value.priority = priority;
+        // SAFETY: the node comes from the table, the driver checks its type, and the value is of the attribute's.
+        Ok(unsafe {
+            api()?.cuGraphKernelNodeSetAttribute(
+                self.node(node),
+                CU_LAUNCH_ATTRIBUTE_PRIORITY,
+                &value,
+            )
+        }?)
     }
 
     /// Which of `functions` the node launches, if any, and a copy of its first argument.

@@ -224,20 +224,9 @@ impl Function {
 
     /// The sizes that its parameters really have. `None` if the driver is too old to tell.
     pub fn parameter_sizes(&self) -> Option<Vec<usize>> {
-        let (_entered, mut sizes) = (self.context.enter_relaxed().ok()?, Vec::new());
-        loop {
-            // SAFETY: we keep the function loaded, and both answers go to locals.
-            match ask(|it| unsafe {
-                self.context
-                    .api
-                    .cuFuncGetParamInfo(self.raw, sizes.len(), &mut 0, it)
-            }) {
-                Ok(size) => sizes.push(size),
-                Err(end) => {
-                    return (end.status() == Some(CUDA_ERROR_INVALID_VALUE)).then_some(sizes);
-                }
-            }
-        }
+        let _entered = self.context.enter_relaxed().ok()?;
+        // SAFETY: we keep the function loaded.
+        unsafe { parameter_sizes(self.context.api, self.raw, CUkernel::NULL) }
     }
 
     /// How many such blocks the whole GPU holds at once.
@@ -251,5 +240,28 @@ impl Function {
                 .cuOccupancyMaxActiveBlocksPerMultiprocessor(it, self.raw, threads, shared)
         })?;
         Ok(each as u64 * u64::from(context.processors))
+    }
+}
+
+/// # Safety
+/// The function must be loaded or, if it is null, the kernel.
+pub(super) unsafe fn parameter_sizes(
+    api: &Driver,
+    function: CUfunction,
+    kernel: CUkernel,
+) -> Option<Vec<usize>> {
+    let mut sizes = Vec::new();
+    loop {
+        // SAFETY: the caller promises the handle, and both answers go to locals.
+        let size = ask(|it| unsafe {
+            match function.is_null() {
+                true => api.cuKernelGetParamInfo(kernel, sizes.len(), &mut 0, it),
+                false => api.cuFuncGetParamInfo(function, sizes.len(), &mut 0, it),
+            }
+        });
+        match size {
+            Ok(size) => sizes.push(size),
+            Err(end) => return (end.status() == Some(CUDA_ERROR_INVALID_VALUE)).then_some(sizes),
+        }
     }
 }

@@ -105,6 +105,37 @@ impl Stream {
         self.is_captured_here()
     }
 
+    /// The nodes so far in the graph that it is being captured into.
+    pub fn captured_nodes(&self) -> Result<usize> {
+        let (_entered, graph) = (self.context.enter()?, self.captured_graph()?);
+        // SAFETY: the graph lives until its capture ends. With no list, the call only counts.
+        ask(|it| unsafe { self.context.api.cuGraphGetNodes(graph, null_mut(), it) })
+    }
+
+    fn captured_graph(&self) -> Result<CUgraph> {
+        let (api, mut graph) = (self.context.api, CUgraph::NULL);
+        // SAFETY: both answers go to locals, and those that we leave out are optional.
+        let status = ask(|it| unsafe {
+            api.cuStreamGetCaptureInfo(
+                self.raw,
+                it,
+                null_mut(),
+                &mut graph,
+                null_mut(),
+                null_mut(),
+                null_mut(),
+            )
+        })?;
+        if status != CU_STREAM_CAPTURE_STATUS_ACTIVE {
+            return Err(Error::new(
+                ErrorKind::Busy,
+                "an earlier call has invalidated this stream's capture",
+                "end the capture, and look for the first call in it that failed",
+            ));
+        }
+        Ok(graph)
+    }
+
     /// An event that follows the stream's work so far.
     pub fn record(&self, _: &Entered) -> Result<Event> {
         self.record_here()
@@ -288,26 +319,7 @@ impl Queue<'_> {
     /// Makes the graph that is being captured, its instances and their launches hold `value`.
     #[cold]
     pub fn keep_alive(&self, value: Arc<dyn Send + Sync>) -> Result<()> {
-        let (api, mut graph) = (self.stream.context.api, CUgraph::NULL);
-        // SAFETY: both answers go to locals, and those that we leave out are optional.
-        let status = ask(|it| unsafe {
-            api.cuStreamGetCaptureInfo(
-                self.raw(),
-                it,
-                null_mut(),
-                &mut graph,
-                null_mut(),
-                null_mut(),
-                null_mut(),
-            )
-        })?;
-        if status != CU_STREAM_CAPTURE_STATUS_ACTIVE {
-            return Err(Error::new(
-                ErrorKind::Busy,
-                "an earlier call has invalidated this stream's capture",
-                "end the capture, and look for the first call in it that failed",
-            ));
-        }
+        let graph = self.stream.captured_graph()?;
         // SAFETY: the graph lives until its capture ends, and the driver allows this call meanwhile.
         unsafe { keep_alive(graph, value) }
     }

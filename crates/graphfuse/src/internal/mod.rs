@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use graphfuse_plan::Op;
 
+pub use crate::captured::Tuner;
 use crate::device::PooledMemory;
 pub use crate::driver::leave_threads_as_found;
 use crate::driver::{After, Graph, Pointer};
@@ -21,6 +22,12 @@ pub fn order(earlier: &Stream, later: &Stream) -> Result<()> {
         true => later.wait_for(earlier),
         false => Ok(()),
     }
+}
+
+/// The nodes so far in the graph that `stream` is being captured into.
+pub fn captured_nodes(stream: &Stream) -> Result<usize> {
+    let on_gpu = stream.on_gpu_of(&stream.device())?;
+    on_gpu.map_or(Ok(0), |it| it.captured_nodes())
 }
 
 /// The GPU that the memory at `address` belongs to or was pinned for. It opens none.

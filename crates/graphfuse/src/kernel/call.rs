@@ -41,6 +41,7 @@ impl Declared {
         let mut accesses = (!self.barrier).then(Accesses::default);
         accesses.iter_mut().for_each(|it| args.list(it));
         Kind::Kernel(Arc::new(graph::Kernel {
+            nanos: 0,
             name: self.name.clone(),
             grid: launch.grid,
             block: launch.block,

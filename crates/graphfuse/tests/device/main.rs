@@ -56,6 +56,7 @@ const MODULES: &[&[Test]] = &[
     graphs::values::TESTS,
     guards::TESTS,
     lifetimes::TESTS,
+    live::declared::TESTS,
     live::kinds::TESTS,
     live::memory::TESTS,
     live::random::TESTS,

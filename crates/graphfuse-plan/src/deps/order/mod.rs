@@ -123,6 +123,11 @@ pub fn shuffled(plan: &Plan, seed: u64) -> Result<Vec<NodeId>, Cycle> {
     by_rank(plan, &plan.edges, |node| ranks[node as usize])
 }
 
+/// A legal order that always takes the highest id that is ready.
+pub(crate) fn contrary(plan: &Plan) -> Result<Vec<NodeId>, Cycle> {
+    by_rank(plan, &plan.edges, |node| !node)
+}
+
 /// Each node's index in `order`.
 pub(crate) fn positions(order: &[NodeId]) -> Vec<u32> {
     let mut positions = vec![0; order.len()];

@@ -217,6 +217,9 @@ pub struct Kernel {
     pub accesses: Option<Accesses>,
     /// How it is launched.
     pub attributes: Attributes,
+    /// How long it is thought to run, in nanoseconds. Zero where that is not known.
+    #[serde(skip)]
+    pub nanos: u64,
 }
 
 /// A kernel's launch attributes. With any but the default, the optimiser leaves it in its place.

@@ -18,6 +18,7 @@ tests! {
         graphs_survive,
         updates_survive,
         captured_graphs_survive,
+        rewired_graphs_survive,
     ],
 }
 
@@ -229,5 +230,24 @@ fn captured_graphs_survive(device: &Device) -> Outcome {
         twice(|| exec.set(fills[5].0, fill(bytes.address() + 4, 8, 1, 2)));
         twice(|| exec.launch());
         assert_eq!(twice(|| bytes.download()), [9, 2, 3, 4, 8, 8]);
+    })
+}
+
+fn rewired_graphs_survive(device: &Device) -> Outcome {
+    with_each_call_failing(device, || {
+        let bytes = twice(|| device.alloc::<u8>(6));
+        let mut raw = spared(Raw::new);
+        let parts = [0, 1, 0, 1, 0, 1].map(|at| bytes.slice(3 * at..3 * at + 3).unwrap());
+        spared(|| raw.count_up(bytes.address(), 6));
+        let kernels = spared(|| parts.each_ref().map(|part| raw.mix(part, 1)));
+        let mut graph = raw.borrowed();
+        for (kernel, part) in kernels.iter().zip(&parts) {
+            let written = part.address()..part.address() + 3;
+            // SAFETY: that is all that the kernel touches.
+            unsafe { graph.declare("mix", &[kernel.0], &[], &[written]) }.unwrap();
+        }
+        twice(|| graph.optimise());
+        spared(|| raw.plain().run(device));
+        assert_eq!(twice(|| bytes.download()), [40, 67, 94, 121, 148, 175]);
     })
 }

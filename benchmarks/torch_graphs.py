@@ -1,0 +1,168 @@
+"""Times `graphfuse.torch.CUDAGraph` beside PyTorch's class, and compares their bytes, pools and times to capture.
+
+    python benchmarks/torch_graphs.py [--record FOLDER] [PROGRAM[:compiled] ...]
+
+It needs a GPU, the graphfuse module, PyTorch, torchvision, torchaudio, transformers and torch_geometric. Each program
+is built in a process of its own, and then they are timed one at a time. docs/performance.md has the method.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import graphfuse.torch
+import torch
+from torch.utils._pytree import tree_leaves
+from torch_captures import aside, tensors_alive, view
+from torch_programs import PROGRAMS, REFILLS, WRAP, Step, warm_up
+
+COMPARED_REPLAYS = 100
+ROUNDS = 9
+ROUND_US = 8000
+COMPILED = ["llama_decode:compiled", "bert_infer:compiled", "transformer_train:compiled"]
+THEIRS = torch.cuda.CUDAGraph
+
+
+class Captured:
+    def __init__(self, graph: Any, step: Step, stream: torch.cuda.Stream) -> None:
+        with torch.cuda.graph(graph, stream=stream):
+            began, outputs = time.perf_counter(), step()
+        self.graph, self.seconds = graph, time.perf_counter() - began
+        self.outputs = [it for it in tree_leaves(outputs) if isinstance(it, torch.Tensor)]
+        segments = (it for it in torch.cuda.memory_snapshot() if tuple(it["segment_pool_id"]) == tuple(graph.pool()))
+        self.mib = sum(it["total_size"] for it in segments) / 2**20
+
+
+def leave_the_same_bytes(first: Captured, second: Captured, memory: list[torch.Tensor]) -> bool:
+    """Replays both from the same state, with new inputs each time."""
+
+    def results(it: Captured) -> list[torch.Tensor]:
+        it.graph.replay()
+        return [torch.cat([*memory, *(output.flatten().view(torch.uint8) for output in it.outputs)])]
+
+    with torch.cuda.stream(aside()):
+        for _ in range(COMPARED_REPLAYS):
+            for refill in REFILLS:
+                refill()
+            start, random = [block.clone() for block in memory], torch.cuda.get_rng_state()
+            expected = results(first)
+            torch._foreach_copy_(memory, start)
+            torch.cuda.set_rng_state(random)
+            if not all(map(torch.equal, expected, results(second))):
+                return False
+    return True
+
+
+def microseconds(it: Captured, replays: int) -> float:
+    """By the wall clock, back to back."""
+    it.graph.replay()
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    for _ in range(replays):
+        it.graph.replay()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - began) * 1e6 / replays
+
+
+def work(name: str, folder: Path | None) -> None:
+    """Prepares one program. Then, each time that it is told to: captures and times it, and compares its bytes."""
+    warnings.filterwarnings("error", "graphfuse")
+    program, _, is_compiled = name.partition(":")
+    if is_compiled:
+        graphfuse.torch.enable()
+        WRAP.append(torch.compile)
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        step = PROGRAMS[program]()
+    stream = warm_up(step)
+    # The first capture of either class takes what only the first does.
+    for kind in (THEIRS, graphfuse.torch.CUDAGraph):
+        Captured(kind(), step, stream)
+    stream = warm_up(step)
+    older = tensors_alive()
+    print("ready", flush=True)
+
+    input()
+    theirs, ours = (Captured(kind(), step, stream) for kind in (THEIRS, graphfuse.torch.CUDAGraph))
+    for _ in range(50):
+        ours.graph.replay()
+    replays = 3 + int(ROUND_US / microseconds(theirs, 2))
+    rounds = [[microseconds(it, replays) for it in (theirs, ours)] for _ in range(ROUNDS)]
+    facts = {"times": [statistics.median(times) for times in zip(*rounds)], "mib": [theirs.mib, ours.mib]}
+    print(json.dumps({**facts, "seconds": ours.seconds - theirs.seconds, **ours.graph.report().to_dict()}), flush=True)
+
+    input()
+    if folder:
+        (folder / f"{name.replace(':', '-')}.json").write_text(ours.graph._tuner.recording())
+    memory = [view(*block) for block in older & tensors_alive()]
+    if leave_the_same_bytes(theirs, ours, memory):
+        outcome = "identical" if ours.graph.verify() else "NOT VERIFIED"
+    elif leave_the_same_bytes(theirs, theirs, memory):
+        outcome = "DIFFERENT"
+    else:
+        # Some kernels sum in no fixed order, so the original differs from itself.
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        stream, older = warm_up(step), tensors_alive()
+        theirs, ours = (Captured(kind(), step, stream) for kind in (THEIRS, graphfuse.torch.CUDAGraph))
+        memory = [view(*block) for block in older & tensors_alive()]
+        outcome = "identical*" if leave_the_same_bytes(theirs, ours, memory) else "DIFFERENT*"
+    print(json.dumps(outcome), flush=True)
+
+
+def row(name: str, it: dict[str, Any], outcome: str) -> str:
+    (before, after), pools = it["times"], " → ".join(f"{mib:.0f}" for mib in it["mib"])
+    times = f"{before:.0f} | {after:.0f} | {before / after:.2f}×"
+    return f"| `{name}` | {it['nodes']} → {it['nodes_after']} | {times} | {pools} | {it['seconds']:.2f} | {outcome} |"
+
+
+def tell(worker: Any) -> None:
+    if worker.poll() is None:
+        print(file=worker.stdin, flush=True)
+
+
+def answer(worker: Any) -> Any:
+    return json.loads(worker.stdout.readline() or "null")
+
+
+def main(names: list[str], folder: Path | None) -> bool:
+    if unknown := {name.removesuffix(":compiled") for name in names} - set(PROGRAMS):
+        sys.exit(f"no such program: {', '.join(unknown)}\nhelp: choose from {', '.join(PROGRAMS)}")
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    command = [sys.executable, __file__, "--work", *(["--record", str(folder)] if folder else [])]
+    workers = {name: subprocess.Popen([*command, name], **pipes) for name in names}
+    ready = {name: worker for name, worker in workers.items() if worker.stdout and "ready\n" in worker.stdout}
+    timed = {}
+    for name, worker in ready.items():
+        tell(worker)
+        timed[name] = answer(worker)
+    for worker in ready.values():
+        tell(worker)
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}.\n")
+    print("| program | nodes | PyTorch, µs | graphfuse, µs | gain | pool, MiB | added to the capture, s | bytes |")
+    print("|---" * 8 + "|")
+    good = True
+    for name, worker in workers.items():
+        outcome = answer(worker) or "FAILED"
+        print(row(name, timed[name], outcome) if timed.get(name) else f"| `{name}` | FAILED |", flush=True)
+        good &= outcome.startswith("identical")
+    print("\n* Compared on a second capture, under torch.use_deterministic_algorithms.")
+    return good
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("programs", nargs="*", default=[*PROGRAMS, *COMPILED])
+    parser.add_argument("--record", type=Path, help="write each trace there, as graphfuse-plan's tests read them")
+    parser.add_argument("--work", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.work:
+        work(arguments.programs[0], arguments.record)
+    else:
+        sys.exit(0 if main(arguments.programs, arguments.record) else 1)

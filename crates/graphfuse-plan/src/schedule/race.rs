@@ -1,0 +1,107 @@
+//! Choosing among wirings by the times of a few launches.
+
+/// Each entrant's launches in the heats and in the final. The first of each warms it up.
+const LAUNCHES: [usize; 2] = [3, 7];
+/// Those that meet the original in the final.
+const FINALISTS: usize = 2;
+/// The share of the original's time that a winner must save, since timings vary.
+const MARGIN: f64 = 0.015;
+
+/// Entrant 0 is the original, which wins unless another is faster in both rounds.
+#[derive(Clone, Debug)]
+pub struct Race {
+    /// Each launch so far or planned, by its entrant.
+    launches: Vec<usize>,
+    heats: usize,
+    started: usize,
+    times: Vec<f64>,
+}
+
+/// What to do next.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Turn {
+    /// Launch this entrant, and [note](Race::note) its time sooner or later.
+    Launch(usize),
+    /// Note the times that are missing.
+    Wait,
+    /// It is over.
+    Won {
+        /// The entrant.
+        winner: usize,
+        /// The microseconds of the original, and of the winner, if there was anything to time.
+        times: Option<[f64; 2]>,
+    },
+}
+
+impl Race {
+    /// A race of the original against this many others. Eight take 48 launches at most.
+    pub fn new(others: usize) -> Self {
+        let entrants = (0..=others).filter(|_| others > 0);
+        let launches = Vec::from_iter(entrants.flat_map(|it| [it; LAUNCHES[0]]));
+        Self {
+            heats: launches.len(),
+            launches,
+            started: 0,
+            times: Vec::new(),
+        }
+    }
+
+    /// It changes nothing until [`start`](Self::start) or [`note`](Self::note) is called.
+    pub fn turn(&self) -> Turn {
+        if let Some(&entrant) = self.launches.get(self.started) {
+            return Turn::Launch(entrant);
+        }
+        if self.times.len() < self.started {
+            return Turn::Wait;
+        }
+        let ranking = self.ranking(self.heats..self.started);
+        let Some(&(original, _)) = ranking.iter().find(|it| it.1 == 0) else {
+            return Turn::Won {
+                winner: 0,
+                times: None,
+            };
+        };
+        let is_ahead = |it: &&(f64, usize)| it.0 < original * (1.0 - MARGIN);
+        let &(time, winner) = ranking.first().filter(is_ahead).unwrap_or(&(original, 0));
+        Turn::Won {
+            winner,
+            times: Some([original, time]),
+        }
+    }
+
+    /// The launch that [`turn`](Self::turn) asked for has been made.
+    pub fn start(&mut self) {
+        self.started += 1;
+    }
+
+    /// The microseconds of the earliest launch that has none yet.
+    pub fn note(&mut self, time: f64) {
+        self.times.push(time);
+        if self.times.len() == self.heats {
+            let ahead = self
+                .ranking(0..self.heats)
+                .into_iter()
+                .map(|it| it.1)
+                .take_while(|&it| it != 0);
+            // The likely winner runs last, and so need not be put in place again.
+            let finalists = Vec::from_iter(ahead.take(FINALISTS));
+            let entrants = [0].iter().chain(finalists.iter().rev());
+            self.launches
+                .extend(entrants.flat_map(|&it| [it; LAUNCHES[1]]));
+        }
+    }
+
+    /// The median time of each entrant in these launches, fastest first.
+    fn ranking(&self, launches: std::ops::Range<usize>) -> Vec<(f64, usize)> {
+        let launches = Vec::from_iter(launches.map(|at| (self.times[at], self.launches[at])));
+        let by_time = |a: &(f64, usize), b: &(f64, usize)| a.0.total_cmp(&b.0);
+        let median = |own: &[(f64, usize)]| {
+            let mut warm = own[1..].to_vec();
+            warm.sort_by(by_time);
+            warm[(warm.len() - 1) / 2]
+        };
+        let mut ranking = Vec::from_iter(launches.chunk_by(|a, b| a.1 == b.1).map(median));
+        ranking.sort_by(by_time);
+        ranking
+    }
+}

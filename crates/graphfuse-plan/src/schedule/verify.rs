@@ -1,0 +1,211 @@
+//! Finding out by running whether the accesses are true, and if not, whose are wrong.
+
+use std::fmt;
+
+use super::candidates::Candidate;
+use super::trace::Trace;
+use super::wiring::Wiring;
+use crate::NodeId;
+use crate::graph::Kind;
+use crate::optimise::Freedom;
+use crate::order::{self, positions};
+
+/// The runs of one wiring, where its result may depend on timing.
+const REPEATS: usize = 3;
+const RANDOM_ORDERS: u64 = 4;
+
+/// Runs wirings, each time from the same state of memory.
+pub trait Runner {
+    /// Why it could not.
+    type Error;
+
+    /// Runs it, and remembers the bytes that it leaves.
+    fn expect(&mut self, wiring: &Wiring) -> Result<(), Self::Error>;
+
+    /// Whether one of as many `runs` leaves other bytes. Freed memory counts only `with_freed`.
+    fn differs(
+        &mut self,
+        wiring: &Wiring,
+        runs: usize,
+        with_freed: bool,
+    ) -> Result<bool, Self::Error>;
+}
+
+/// What running a graph in several ways has shown.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Verdict {
+    /// Every run left the same bytes.
+    Identical,
+    /// The graph as it was captured leaves other bytes from run to run, so nothing can be compared.
+    Unrepeatable,
+    /// The captured graph is repeatable, and leaves other bytes once it is rewired.
+    WrongEdge,
+}
+
+/// A [`Verdict`], and the operators that it is about. It displays as a message.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Verification {
+    /// The answer.
+    pub verdict: Verdict,
+    /// The first operator that differs and, for a missing edge, the later one that must wait for it.
+    /// There is none if the search would have to launch collectives, or cut kernels off from others.
+    pub operators: Vec<String>,
+}
+
+impl fmt::Display for Verification {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.verdict, &self.operators[..]) {
+            (Verdict::Identical, _) => f.write_str("every order left the same bytes"),
+            (Verdict::Unrepeatable, operators) => {
+                f.write_str("the graph as captured differs from itself from run to run")?;
+                (operators.iter()).try_for_each(|it| write!(f, ", first in {it}"))?;
+                f.write_str("\nhelp: that is no fault of an edge; capture with deterministic algorithms, and verify that graph")
+            }
+            (Verdict::WrongEdge, operators) => {
+                match operators {
+                    [first, second] => write!(
+                        f,
+                        "{first} must run before {second}, though their declared accesses do not say so"
+                    ),
+                    [only] => write!(
+                        f,
+                        "the rewired graph leaves other bytes once {only} is moved or fused"
+                    ),
+                    _ => f.write_str("the rewired graph leaves other bytes than the captured one"),
+                }?;
+                f.write_str("\nhelp: declare all that such an operator reads and writes, or leave it undeclared")
+            }
+        }
+    }
+}
+
+/// Compares the original with itself, with its operators one at a time in other legal orders, and with
+/// `candidate`. With collectives, the launches do not depend on what is found, so ranks stay in step.
+pub fn verify<R: Runner>(
+    trace: &Trace,
+    candidate: Option<&Candidate>,
+    runner: &mut R,
+) -> Result<Verification, R::Error> {
+    const ACYCLIC: &str = "a trace has no cycle";
+    let (original, freedom) = (trace.original(), Freedom::of(&trace.plan).expect(ACYCLIC));
+    let mut search = Search {
+        trace,
+        freedom: &freedom,
+        runner,
+    };
+    let shuffled = (0..RANDOM_ORDERS).map(|seed| order::shuffled(&freedom.waits, seed));
+    search.runner.expect(&original)?;
+    let mut is_unrepeatable = search.runner.differs(&original, REPEATS, false)?;
+    let mut wrong_order = None;
+    for order in [order::contrary(&freedom.waits)]
+        .into_iter()
+        .chain(shuffled)
+    {
+        let order = order.expect(ACYCLIC);
+        if search.differs_in_turn(&order)? {
+            wrong_order.get_or_insert(order);
+        }
+    }
+    let wrong_candidate = match candidate {
+        Some(it) => search
+            .runner
+            .differs(&it.wiring, REPEATS, false)?
+            .then_some(it),
+        None => None,
+    };
+    let may_search = !trace.has_collectives();
+    if may_search && !is_unrepeatable && (wrong_order.is_some() || wrong_candidate.is_some()) {
+        is_unrepeatable = search.runner.differs(&original, 4 * REPEATS, false)?;
+    }
+    let (verdict, operators) = match (wrong_order, wrong_candidate) {
+        _ if is_unrepeatable && may_search => (Verdict::Unrepeatable, search.first_unrepeatable()?),
+        _ if is_unrepeatable => (Verdict::Unrepeatable, Vec::new()),
+        (None, None) => (Verdict::Identical, Vec::new()),
+        _ if !may_search => (Verdict::WrongEdge, Vec::new()),
+        (Some(order), _) => (Verdict::WrongEdge, search.missing_edge(&order)?),
+        (_, Some(candidate)) => (Verdict::WrongEdge, search.first_moved(candidate)?),
+    };
+    let operators = operators.into_iter().map(|id| trace.label(id)).collect();
+    Ok(Verification { verdict, operators })
+}
+
+struct Search<'a, R> {
+    trace: &'a Trace,
+    freedom: &'a Freedom,
+    runner: &'a mut R,
+}
+
+/// A number at which `holds`, though not at the next. It holds at 0, and not at `end`.
+fn edge_of<E>(end: usize, mut holds: impl FnMut(usize) -> Result<bool, E>) -> Result<usize, E> {
+    let (mut low, mut high) = (0, end);
+    while high - low > 1 {
+        let middle = low.midpoint(high);
+        *(if holds(middle)? { &mut low } else { &mut high }) = middle;
+    }
+    Ok(low)
+}
+
+impl<R: Runner> Search<'_, R> {
+    fn differs_in_turn(&mut self, order: &[NodeId]) -> Result<bool, R::Error> {
+        let wiring = self
+            .trace
+            .rewired(order.len(), &self.freedom.in_turn(order));
+        self.runner.differs(&wiring, 1, false)
+    }
+
+    /// Moves from `wrong` towards the captured order, until one swap of neighbours mends the result.
+    fn missing_edge(&mut self, wrong: &[NodeId]) -> Result<Vec<NodeId>, R::Error> {
+        let right = order::topological(&self.trace.plan).expect("a trace has no cycle");
+        let places = positions(&right);
+        let mixed = |settled: usize| {
+            let rest = wrong
+                .iter()
+                .filter(|id| places[id.index()] as usize >= settled);
+            Vec::from_iter(right[..settled].iter().chain(rest).copied())
+        };
+        let settled = edge_of(right.len(), |it| self.differs_in_turn(&mixed(it)))?;
+        let (order, first) = (mixed(settled), right[settled]);
+        let late = order.iter().position(|&id| id == first).unwrap_or(settled);
+        if late == settled {
+            return Ok(vec![first]);
+        }
+        let passed = edge_of(late - settled, |passed| {
+            let mut order = order.clone();
+            order[late - passed..=late].rotate_right(1);
+            self.differs_in_turn(&order)
+        })?;
+        Ok(vec![first, order[late - passed - 1]])
+    }
+
+    /// The operator that mends the result by staying in its place, as all before it do.
+    fn first_moved(&mut self, candidate: &Candidate) -> Result<Vec<NodeId>, R::Error> {
+        let trace = self.trace;
+        let first = edge_of(trace.plan.nodes.len(), |fixed| {
+            let mut plan = trace.plan.clone();
+            plan.nodes[..fixed].fill(Kind::Other("fixed".into()).into());
+            match trace.rewrite(&plan, candidate.options.clone(), false) {
+                Some(it) => self.runner.differs(&it.wiring, REPEATS, false),
+                None => Ok(false),
+            }
+        })?;
+        Ok(vec![NodeId(first as u32)])
+    }
+
+    fn first_unrepeatable(&mut self) -> Result<Vec<NodeId>, R::Error> {
+        let (trace, plan) = (self.trace, &self.trace.plan);
+        let is_chain = plan.edges.len() + 1 == plan.nodes.len()
+            && plan.edges.iter().all(|it| it.from.0 + 1 == it.to.0);
+        let may_hang = !is_chain && plan.nodes.iter().any(|node| node.kind.is_barrier());
+        if may_hang || plan.edges.iter().any(|it| it.from > it.to) {
+            return Ok(Vec::new());
+        }
+        let first = edge_of(plan.nodes.len(), |count| {
+            let start = trace.rewired(count, &plan.edges);
+            self.runner.expect(&start)?;
+            Ok(!self.runner.differs(&start, REPEATS, true)?)
+        })?;
+        Ok(vec![NodeId(first as u32)])
+    }
+}

@@ -1,0 +1,12 @@
+"""PyTorch's CUDA graphs, with their independent kernels side by side.
+
+Write `graphfuse.torch.CUDAGraph()` where you had `torch.cuda.CUDAGraph()`, or call `enable()` to reach the graphs
+that other code makes. The kernels and the bytes stay the same.
+"""
+
+from ._enable import enable
+from ._graph import CUDAGraph, Verification
+from ._hooks import accesses
+from ._schemas import declare
+
+__all__ = ["CUDAGraph", "Verification", "accesses", "declare", "enable"]

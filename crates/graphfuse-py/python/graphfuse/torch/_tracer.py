@@ -1,0 +1,111 @@
+"""Noting which nodes each operator adds to a capture, and which bytes it touches."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from ._holding import Holder
+from ._lines import current_line
+from ._tensors import Span, Transfer, doubt_about, exported, span
+
+OUTSIDE = "PyTorch does not know what it touches"
+
+
+@dataclasses.dataclass(slots=True)
+class Operator:
+    name: str
+    line: str
+    nodes: tuple[int, int]
+    times: tuple[int, int] = (0, 0)
+    reads: list[Span] = dataclasses.field(default_factory=list)
+    writes: list[Span] = dataclasses.field(default_factory=list)
+    doubt: str | None = None
+    """Why it is a barrier."""
+    transfer: Transfer | None = None
+
+
+class Start(NamedTuple):
+    nodes: int
+    time: int
+    operators: int
+
+
+class Tracer:
+    """No error of its own reaches the program. The first is kept in `failure`, and nothing is noted after it."""
+
+    def __init__(self, device: Any, count_nodes: Callable[[], int], tick: Callable[[], int], holder: Holder) -> None:
+        self.failure: Exception | None = None
+        self.device, self._count_nodes, self._tick, self._holder = device, count_nodes, tick, holder
+        self._thread, self._exported = threading.get_ident(), exported()
+        self._operators: list[Operator] = []
+
+    def guarded(self, work: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return None if self.failure else work(*args)
+        except Exception as error:
+            # Its traceback would hold the program's tensors.
+            self.failure = error.with_traceback(None)
+            self._holder.release()
+            return None
+
+    def start(self) -> Start | None:
+        """Comes before a call."""
+        start: Start | None = self.guarded(self._start)
+        return start
+
+    def _start(self) -> Start:
+        self._holder.make_room()
+        return Start(self._count_nodes(), self._tick(), len(self._operators))
+
+    def added(self, start: Start) -> tuple[int, int] | None:
+        """The nodes that have been added since, if any."""
+        end = self._count_nodes()
+        return (start.nodes, end) if end > start.nodes else None
+
+    def is_covered(self, start: Start, nodes: tuple[int, int]) -> bool:
+        """Whether the operators that a call has made vouch for all its nodes."""
+        inner = self._operators[start.operators :]
+        return sum(it.nodes[1] - it.nodes[0] for it in inner if not it.doubt) == nodes[1] - nodes[0]
+
+    def note(
+        self,
+        start: Start,
+        nodes: tuple[int, int],
+        name: str,
+        tensors: tuple[Iterable[Any], Iterable[Any]],
+        doubt: str | None = None,
+        measure: Callable[[Any], Span] = span,
+    ) -> Operator:
+        """Comes after a call that read and wrote these tensors. It takes the place of the operators inside it."""
+        operator = Operator(name, f"at {current_line(self._thread)}", nodes, (start.time, self._tick()), doubt=doubt)
+        used = []
+        for given, spans in zip(tensors, (operator.reads, operator.writes)):
+            for tensor in given:
+                operator.doubt = operator.doubt or doubt_about(tensor, self.device)
+                if not operator.doubt and tensor.device == self.device:
+                    spans.append(measure(tensor))
+                    used.append(tensor)
+                    if self._exported and tensor.untyped_storage()._cdata in self._exported:
+                        operator.doubt = "it touches memory that another process has, and may be watching"
+        for inner in self._operators[start.operators :]:
+            operator.reads += inner.reads
+            operator.writes += inner.writes
+        self._operators[start.operators :] = [operator]
+        self._holder.note(used)
+        return operator
+
+    def finish(self, nodes: int) -> list[Operator]:
+        """The operators, with one more for each run of nodes that none has made."""
+        complete, done, earlier = [], 0, "the capture's start"
+        for operator in [*self._operators, Operator("", "at its end", (nodes, nodes))]:
+            line = operator.line.removeprefix("at ")
+            if operator.nodes[0] > done:
+                where, time = f"between {earlier} and {line}", operator.times[0] or self._tick()
+                gap = done, operator.nodes[0]
+                complete.append(Operator("a launch outside the dispatcher", where, gap, (time, time), doubt=OUTSIDE))
+            complete.append(operator)
+            done, earlier = operator.nodes[1], line
+        return complete[:-1]

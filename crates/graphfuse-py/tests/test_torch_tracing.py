@@ -1,0 +1,217 @@
+"""What the tracer learns from PyTorch, on the CPU, where each innermost operator counts as one node."""
+
+import contextlib
+import ctypes
+import subprocess
+import sys
+import weakref
+
+import numpy as np
+import pytest
+
+torch = pytest.importorskip("torch")
+
+import graphfuse.torch
+from graphfuse.torch._holding import Holder
+from graphfuse.torch._hooks import tracing
+from graphfuse.torch._tracer import Tracer
+from random_programs import Program
+
+
+class Counting(Tracer):
+    def __init__(self, extra_memory=0):
+        self.nodes = 0
+        super().__init__(torch.device("cpu"), lambda: self.nodes, lambda: 1, Holder(extra_memory, lambda: 0))
+
+    def added(self, start):
+        self.nodes += self.nodes == start.nodes
+        return super().added(start)
+
+
+def traced(work, tracer=None):
+    with tracing(tracer := tracer or Counting()):
+        work()
+    assert tracer.failure is None
+    return tracer.finish(tracer.nodes)
+
+
+def covers(spans, tensor):
+    return any(start <= tensor.data_ptr() and tensor.data_ptr() + tensor.nbytes <= start + n for start, n in spans)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_every_byte_that_changes_is_declared_and_no_other_byte_matters(seed):
+    program, twin = Program(seed, "cpu"), Program(seed, "cpu")
+    for (*_, run), (*_, run_twin) in zip(program.calls()[1], twin.calls()[1]):
+        before = [it.clone() for it in program.tensors]
+        torch.manual_seed(seed)
+        operators = traced(run)
+        assert operators and not any(it.doubt for it in operators)
+
+        def marked(tensor, kind, operators=operators):
+            addresses = tensor.data_ptr() + 4 * torch.arange(tensor.numel()).view_as(tensor)
+            spans = [span for it in operators for span in getattr(it, kind)]
+            return sum(((start <= addresses) & (addresses < start + n) for start, n in spans), addresses * 0) > 0
+
+        used = [marked(it, "reads") | marked(it, "writes") for it in program.tensors]
+        for theirs, old, mask in zip(twin.tensors, before, used):
+            theirs.copy_(old.where(mask, 1e3))
+        torch.manual_seed(seed)
+        run_twin()
+        for new, theirs, old, mask in zip(program.tensors, twin.tensors, before, used):
+            assert not ((new.view(torch.int32) != old.view(torch.int32)) & ~marked(new, "writes")).any()
+            assert torch.equal(new[mask].view(torch.int32), theirs[mask].view(torch.int32))
+
+
+def test_pytorch_picks_the_same_kernels_as_without_a_tracer():
+    def step():
+        torch.ones(1, 3, 4) @ torch.ones(5, 4, 2)
+        torch.nn.functional.linear(torch.ones(4, 3, 2).transpose(0, 1), torch.ones(5, 2), torch.ones(5))
+        torch.ones(4, 2, requires_grad=True).index_select(0, torch.tensor([1, 1])).sum().backward()
+
+    def kernels(context):
+        with torch.profiler.profile() as profile, context:
+            step()
+        return {it.name for it in profile.events()} & {
+            f"aten::{it}" for it in ("mm", "bmm", "add", "add_", "index_add")
+        }
+
+    assert kernels(tracing(Counting())) == kernels(contextlib.nullcontext())
+
+
+def test_the_backward_pass_and_the_optimiser_are_seen_and_give_the_same_bytes():
+    def train(context):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Conv2d(2, 4, 3), torch.nn.Conv2d(4, 4, 3), torch.nn.BatchNorm2d(4))
+        optimizer = torch.optim.Adam(model.parameters(), foreach=True)
+        with context:
+            model(torch.randn(2, 2, 8, 8)).square().mean().backward()
+            optimizer.step()
+        return model
+
+    model, plain = train(tracing(tracer := Counting())), train(contextlib.nullcontext())
+    assert all(map(torch.equal, model.state_dict().values(), plain.state_dict().values()))
+    operators = tracer.finish(tracer.nodes)
+    writes = [span for it in operators for span in it.writes]
+    assert all(covers(writes, it) for it in [*model.parameters(), *model.buffers(), model[0].weight.grad])
+    gradients = [it for it in operators if it.name == "aten::convolution_backward"]
+    assert len(gradients) == 5 and all(it.line.startswith(f"at {__file__}:") for it in gradients)
+
+
+def test_fills_and_copies_are_told_as_bytes_and_conversions_are_not():
+    x, y = torch.zeros(4, 6, dtype=torch.float16), torch.zeros(4, 6, dtype=torch.float16)
+    (fill,), (copy,) = traced(lambda: x[:, :2].fill_(-1.5)), traced(lambda: x.copy_(y))
+    assert fill.transfer == ((4, 2), 2, (x.data_ptr(), (6, 1)), None, int(np.float16(-1.5).view("u2")))
+    assert copy.transfer[3] == (y.data_ptr(), (6, 1))
+    assert traced(lambda: torch.full([3], 7))[-1].transfer[4] == 7 and traced(y.clone)[-1].transfer
+    z, flags = torch.zeros(3, dtype=torch.complex64), torch.zeros(3, dtype=torch.bool)
+    for work in (y.float, lambda: x.copy_(y[0]), lambda: z[:1].copy_(z[1:2].conj()), flags.clone):
+        assert not any(it.transfer for it in traced(work))
+
+
+def test_other_libraries_operators_are_barriers_until_they_are_declared():
+    @torch.library.custom_op("tracing_test::log", mutates_args=())
+    def log(x: torch.Tensor, journal: torch.Tensor) -> torch.Tensor:
+        journal.numpy()[:] = 1
+        return x + 1
+
+    x, journal = torch.ones(2), torch.zeros(2)
+    (barrier,), line = traced(lambda: log(x, journal)), sys._getframe().f_lineno
+    assert (barrier.name, barrier.line) == ("tracing_test::log", f"at {__file__}:{line}") and barrier.doubt
+    with pytest.raises(ValueError, match="no tensor argument 'diary'\nhelp: writes takes names from journal, x"):
+        graphfuse.torch.declare(log, writes=["diary"])
+    with pytest.raises(TypeError, match="not one of PyTorch's dispatcher"):
+        graphfuse.torch.declare(torch.add)
+    graphfuse.torch.declare(torch.ops.tracing_test.log, writes="journal")
+    (declared,) = traced(lambda: log(x, journal))
+    assert not declared.doubt and covers(declared.writes, journal) and not covers(declared.writes, x)
+
+
+def test_launches_outside_the_dispatcher_are_barriers_unless_their_block_is_declared():
+    x, y, z, tracer = torch.ones(2), torch.ones(2), torch.ones(2), Counting()
+
+    def work():
+        x.neg_()
+        tracer.nodes += 2
+        with graphfuse.torch.accesses(reads=x, writes=[y], name="raw"):
+            tracer.nodes += 1
+            z.neg_()
+
+    first, gap, block = traced(work, tracer)
+    assert gap.doubt and gap.nodes == (1, 3) and gap.line.startswith(f"between {first.line[3:]} and ")
+    assert (block.name, block.nodes, block.doubt) == ("raw", (3, 5), None)
+    assert covers(block.reads, x) and covers(block.writes, y) and covers(block.writes, z)
+    with pytest.raises(TypeError, match="a value in reads is of type int"), graphfuse.torch.accesses(reads=[1]):
+        pass
+
+
+def test_what_a_span_cannot_tell_is_a_barrier():
+    class Mode(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return func(*args, **kwargs)
+
+    def under_a_mode():
+        with Mode():
+            x.neg()
+
+    x = torch.eye(3)
+    sparse = x.to_sparse()
+    for work in (under_a_mode, lambda: sparse * 2, lambda: torch.fft.fft(x), lambda: torch.linalg.inv_ex(x)):
+        assert traced(work)[-1].doubt
+
+
+def test_compiled_code_is_traced_and_not_compiled_again():
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    def step(x):
+        y = x.sin()
+        torch._dynamo.graph_break()
+        return y.cos().sum()
+
+    backend, x = CompileCounterWithBackend("aot_eager"), torch.ones(3, requires_grad=True)
+    compiled = torch.compile(step, backend=backend)
+    compiled(x).backward()
+    names = [it.name for it in traced(lambda: (compiled(x).backward(), x.detach().abs()))]
+    assert backend.frame_count == 2
+    assert names[:3] == ["aten::sin", "aten::cos", "aten::sum"] and "aten::neg" in names and names[-1] == "aten::abs"
+    compiled(x)
+    assert backend.frame_count == 2
+
+
+def test_the_programs_errors_reach_it_and_the_tracers_do_not():
+    tracer = Counting()
+    with tracing(tracer):
+        with pytest.raises(IndexError):
+            torch.ones(2).index_select(0, torch.tensor([5]))
+        tracer._count_nodes = lambda: ctypes.nothing
+        assert torch.ones(2).add(1).tolist() == [2, 2]
+    assert isinstance(tracer.failure, AttributeError)
+    assert traced(lambda: torch.ones(2))
+
+
+@pytest.mark.parametrize("extra_memory", [0, 6 << 20, None])
+def test_dead_temporaries_are_held_within_the_limit(extra_memory):
+    storages, most, tracer = [], 0, Counting(extra_memory)
+    with tracing(tracer):
+        for _ in range(300):
+            temporary = torch.ones(1 << 16)
+            most = max(most, sum(it() is not None for it in storages) << 18)
+            storages.append(weakref.ref(temporary.untyped_storage()))
+            del temporary
+    assert (most > 0) == (extra_memory != 0) and most <= (32 << 20 if extra_memory is None else extra_memory)
+
+
+def test_enable_replaces_the_class_and_puts_it_back():
+    theirs = torch.cuda.CUDAGraph
+    with graphfuse.torch.enable():
+        assert torch.cuda.CUDAGraph is torch.cuda.graphs.CUDAGraph is graphfuse.torch.CUDAGraph
+        assert issubclass(torch.cuda.CUDAGraph, theirs) and not torch._inductor.config.allow_buffer_reuse
+    assert torch.cuda.CUDAGraph is torch.cuda.graphs.CUDAGraph is theirs and torch._inductor.config.allow_buffer_reuse
+    with pytest.raises(ValueError, match="extra_memory is -1"):
+        graphfuse.torch.enable(extra_memory=-1)
+    assert torch.cuda.CUDAGraph is theirs
+
+
+def test_importing_graphfuse_imports_no_pytorch():
+    code = "import graphfuse, sys; assert 'torch' not in sys.modules; assert graphfuse.torch.enable"
+    subprocess.run([sys.executable, "-c", code], check=True)

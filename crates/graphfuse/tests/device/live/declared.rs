@@ -1,0 +1,330 @@
+//! Rewiring a graph by what its nodes are declared to touch.
+
+use std::ops::Range;
+
+use graphfuse::internal::Tuner;
+use graphfuse::{Buffer, CapturedGraph, Device, Result, Verdict};
+use graphfuse_plan::graph::Accesses;
+use graphfuse_plan::schedule::{Allocator, Operator};
+use graphfuse_plan::{Op, Region};
+use graphfuse_sys::*;
+
+use super::{Raw, nodes, with_kernel};
+use crate::Outcome;
+use crate::raw::{cuda, handle};
+
+tests! {
+    Gpu: [
+        declared_kernels_run_side_by_side,
+        tuning_and_verifying_leave_memory_as_it_was,
+        a_wrong_declaration_is_caught,
+        an_update_gives_back_the_captured_order,
+        bad_declarations_are_refused,
+        replays_try_each_wiring_and_leave_the_same_bytes,
+        an_edit_through_the_handle_ends_tuning,
+    ],
+}
+
+const CHAINS: usize = 4;
+const STEPS: usize = 24;
+
+/// Four chains of kernels, each on its own byte, captured as one.
+pub struct Chains {
+    pub raw: Raw,
+    pub bytes: Buffer<u8>,
+    kernels: Vec<CUgraphNode>,
+}
+
+fn span(bytes: &Buffer<u8>) -> Range<u64> {
+    bytes.address()..bytes.address() + bytes.len() as u64
+}
+
+/// What `mix` makes of zeros, where step `at` works on byte `byte(at)`.
+pub fn expected(launches: usize, byte: impl Fn(usize) -> usize) -> Vec<u8> {
+    let mut bytes = vec![0u8; CHAINS];
+    for at in (0..launches).flat_map(|_| 0..CHAINS * STEPS) {
+        bytes[byte(at)] = bytes[byte(at)]
+            .wrapping_mul(3)
+            .wrapping_add((at * at / 7) as u8);
+    }
+    bytes
+}
+
+pub fn in_turn(at: usize) -> usize {
+    at % CHAINS
+}
+
+impl Chains {
+    pub fn new(device: &Device, byte: impl Fn(usize) -> usize) -> Result<Self> {
+        let (mut raw, bytes) = (Raw::new(), device.alloc::<u8>(CHAINS)?);
+        let kernel = |at| Ok(raw.mix(&bytes.slice(byte(at)..=byte(at))?, (at * at / 7) as u64));
+        let kernels = (0..CHAINS * STEPS).map(kernel).collect::<Result<_>>()?;
+        Ok(Self {
+            raw,
+            bytes,
+            kernels,
+        })
+    }
+
+    fn own_byte(&self, at: usize) -> Range<u64> {
+        let address = self.bytes.address() + in_turn(at) as u64;
+        address..address + 1
+    }
+
+    pub fn declared(&self) -> Result<CapturedGraph> {
+        // SAFETY: tests drop the result first.
+        let mut graph = unsafe { CapturedGraph::from_raw(self.raw.graph.0, ()) }?;
+        for (at, kernel) in self.kernels.iter().enumerate() {
+            // SAFETY: `mix` is sound on any bytes, in any order.
+            unsafe {
+                graph.declare(
+                    &format!("step {at}"),
+                    &[kernel.0],
+                    &[],
+                    &[self.own_byte(at)],
+                )
+            }?;
+        }
+        Ok(graph)
+    }
+
+    fn roots(&self) -> usize {
+        // SAFETY: the node is live. With no lists, the call only counts.
+        let waits = |node| {
+            super::ask(|it| unsafe {
+                cuda().cuGraphNodeGetDependencies(
+                    node,
+                    std::ptr::null_mut(),
+                    std::ptr::null_mut(),
+                    it,
+                )
+            })
+        };
+        nodes(self.raw.graph)
+            .into_iter()
+            .filter(|&node| waits(node) == 0)
+            .count()
+    }
+
+    /// With two more kernels that it takes for fills, though they have no effect either way.
+    fn tuner(&mut self, device: &Device) -> Result<(Tuner, Buffer<u8>)> {
+        let zeros = device.alloc::<u8>(2)?;
+        let region = |it: Range<u64>| Region::linear(it.start, it.end - it.start).unwrap();
+        let mut written =
+            Vec::from_iter((0..self.kernels.len()).map(|at| region(self.own_byte(at))));
+        for zero in [zeros.slice(..1)?, zeros.slice(1..)?] {
+            self.raw.mix(&zero, 0);
+            written.push(region(span(&zero)));
+        }
+        let operator = |(at, dst): (u32, Region)| {
+            let (name, line, accesses) = (
+                format!("step {at}").into(),
+                "".into(),
+                Ok(Accesses::new([], [dst])),
+            );
+            let exact = Op::fill(dst, 0, 1).filter(|_| at as usize >= self.kernels.len());
+            (
+                Operator {
+                    name,
+                    line,
+                    nodes: vec![at],
+                    accesses,
+                    exact,
+                },
+                at..at + 1,
+            )
+        };
+        let blocks = vec![region(span(&self.bytes)), region(span(&zeros))];
+        let allocator = Allocator {
+            segments: blocks.clone(),
+            blocks,
+            changes: Vec::new(),
+        };
+        let operators = (0..).zip(written).map(operator).collect();
+        // SAFETY: tests drop the result first, and the accesses are true.
+        Ok((
+            unsafe { Tuner::new(self.raw.graph.0, 0, operators, &allocator, "none") }?,
+            zeros,
+        ))
+    }
+}
+
+fn declared_kernels_run_side_by_side(device: &Device) -> Outcome {
+    let chains = Chains::new(device, in_turn)?;
+    let mut graph = chains.declared()?;
+    let foreseen = graph.inspect()?;
+    assert_eq!(chains.roots(), 1);
+    assert_eq!(graph.optimise()?.to_json(), foreseen.to_json());
+    assert_eq!(chains.roots(), CHAINS);
+    chains.raw.plain().run(device);
+    assert_eq!(chains.bytes.download()?, expected(1, in_turn));
+    Ok(())
+}
+
+fn tuning_and_verifying_leave_memory_as_it_was(device: &Device) -> Outcome {
+    let mut chains = Chains::new(device, in_turn)?;
+    let undeclared = device.upload(&[5u8])?;
+    chains.raw.mix(&undeclared, 1);
+    let mut graph = chains.declared()?;
+    // SAFETY: the graph is sound to launch, and nothing else uses its memory.
+    let (report, verification) = unsafe {
+        (
+            graph.tune(&[span(&undeclared)])?,
+            graph.verify(&[span(&undeclared)])?,
+        )
+    };
+    assert_eq!(verification.verdict, Verdict::Identical);
+    assert!(
+        report.to_json().contains("measured_launch_us")
+            && report.to_string().contains("node 96 is a barrier"),
+        "{report}"
+    );
+    assert_eq!(
+        (chains.bytes.download()?, undeclared.download()?),
+        (vec![0; CHAINS], vec![5])
+    );
+    chains.raw.plain().run(device);
+    assert_eq!(
+        (chains.bytes.download()?, undeclared.download()?),
+        (expected(1, in_turn), vec![16])
+    );
+    Ok(())
+}
+
+fn a_wrong_declaration_is_caught(device: &Device) -> Outcome {
+    let chains = Chains::new(device, |at| if at == 41 { 2 } else { in_turn(at) })?;
+    // SAFETY: the graph is sound to launch, and nothing else uses its memory.
+    let found = unsafe { chains.declared()?.verify(&[]) }?;
+    assert_eq!(found.verdict, Verdict::WrongEdge);
+    assert!(found.operators.contains(&"step 41".into()), "{found}");
+    assert_eq!(
+        (chains.bytes.download()?, chains.roots()),
+        (vec![0; CHAINS], 1)
+    );
+    Ok(())
+}
+
+fn an_update_gives_back_the_captured_order(device: &Device) -> Outcome {
+    let chains = Chains::new(device, in_turn)?;
+    let mut graph = chains.declared()?;
+    graph.optimise()?;
+    // SAFETY: the graph and its memory outlive the instance, and `mix` is sound on any bytes.
+    let mut exec = unsafe { graph.instantiate(device, 0) }?;
+    exec.launch()?;
+    assert_eq!(
+        (chains.bytes.download()?, chains.roots()),
+        (expected(1, in_turn), CHAINS)
+    );
+
+    chains.bytes.upload(&[0; CHAINS])?;
+    with_kernel(
+        c"mix",
+        [chains.bytes.address() + 2, 1, 41 * 41 / 7],
+        |params| {
+            // SAFETY: the parameters are valid, and their memory lives.
+            unsafe { exec.set_raw(chains.kernels[41].0, (&raw const params).cast()) }
+        },
+    )?;
+    exec.launch()?;
+    let moved = expected(1, |at| if at == 41 { 2 } else { in_turn(at) });
+    assert_eq!((chains.bytes.download()?, chains.roots()), (moved, 1));
+    Ok(())
+}
+
+fn bad_declarations_are_refused(device: &Device) -> Outcome {
+    let (chains, other) = (Chains::new(device, in_turn)?, Chains::new(device, in_turn)?);
+    let declare = |graph: &mut CapturedGraph, nodes: &[CUgraphNode], range: Range<u64>| {
+        // SAFETY: no graph is launched.
+        unsafe {
+            graph.declare(
+                "late",
+                &Vec::from_iter(nodes.iter().map(|it| it.0)),
+                &[range],
+                &[],
+            )
+        }
+    };
+    let refusal = |outcome: Result<()>| outcome.unwrap_err().to_string();
+    let (mut graph, byte) = (chains.declared()?, chains.own_byte(0));
+    assert!(
+        refusal(declare(&mut graph, &chains.kernels[3..4], byte.clone()))
+            .contains("already, as \"step 3\"")
+    );
+    assert!(
+        refusal(declare(&mut graph, &[], byte.end..byte.start)).contains("ends before it starts")
+    );
+    declare(&mut graph, &other.kernels[..1], byte.clone())?;
+    assert!(refusal(graph.optimise().map(drop)).contains("is no node of this graph"));
+
+    let mut graph = chains.raw.borrowed();
+    declare(
+        &mut graph,
+        &[chains.kernels[0], chains.kernels[2]],
+        byte.clone(),
+    )?;
+    assert!(
+        graph
+            .optimise()?
+            .to_string()
+            .contains("late is a barrier, since other nodes branch from the middle of it")
+    );
+    assert_eq!(chains.roots(), 1);
+    let mut graph = chains.declared()?;
+    graph.optimise()?;
+    assert!(refusal(declare(&mut graph, &[], byte)).contains("rewired already"));
+    Ok(())
+}
+
+fn replays_try_each_wiring_and_leave_the_same_bytes(device: &Device) -> Outcome {
+    let mut chains = Chains::new(device, in_turn)?;
+    let ((mut tuner, _zeros), stream) = (chains.tuner(device)?, device.default_stream()?);
+    let (mut instance, mut sizes) = (chains.raw.plain(), std::collections::BTreeSet::new());
+    for _ in 0..50 {
+        tuner.prepare()?;
+        if tuner.take_stale() {
+            instance = chains.raw.plain();
+            sizes.insert(nodes(chains.raw.graph).len());
+        }
+        tuner.start(stream)?;
+        // SAFETY: the instance and its memory live.
+        unsafe { cuda().cuGraphLaunch(instance.0, handle(stream)) }?;
+        tuner.stop(stream)?;
+    }
+    assert!(!tuner.is_tuning());
+    assert!(
+        sizes.is_superset(&[CHAINS * STEPS + 1, CHAINS * STEPS + 2].into()),
+        "{sizes:?}"
+    );
+    stream.synchronize()?;
+    assert_eq!(chains.bytes.download()?, expected(50, in_turn));
+    Ok(())
+}
+
+fn an_edit_through_the_handle_ends_tuning(device: &Device) -> Outcome {
+    let mut chains = Chains::new(device, in_turn)?;
+    let ((mut tuner, _zeros), stream) = (chains.tuner(device)?, device.default_stream()?);
+    let advance = |tuner: &mut Tuner| {
+        (0..4).try_for_each(|_| {
+            tuner
+                .prepare()
+                .and(tuner.start(stream))
+                .and(tuner.stop(stream))
+        })
+    };
+    tuner.lend()?;
+    advance(&mut tuner)?;
+    assert!(chains.roots() > 1);
+    with_kernel(c"mix", [chains.bytes.address() + 2, 1, 0], |mut params| {
+        // SAFETY: the node is live, and the parameters valid.
+        unsafe { cuda().cuGraphNodeSetParams(chains.kernels[41], &mut params) }
+    })?;
+    assert!(
+        tuner
+            .refuse_if_edited()
+            .unwrap_err()
+            .to_string()
+            .contains("edited through its handle")
+    );
+    assert!(tuner.take_stale() && !tuner.is_tuning() && chains.roots() == 1);
+    Ok(())
+}
