@@ -1,6 +1,6 @@
 """Times `graphfuse.torch.CUDAGraph` beside PyTorch's class, and compares their bytes, pools and times to capture.
 
-    python benchmarks/torch_graphs.py [--record FOLDER] [PROGRAM[:compiled] ...]
+    python benchmarks/torch_graphs.py [--record FOLDER] [PROGRAM[:compiled|:reusing] ...]
 
 It needs a GPU, the graphfuse module, PyTorch, torchvision, torchaudio, transformers and torch_geometric. Each program
 is built in a process of its own, and then they are timed one at a time. docs/performance.md has the method.
@@ -19,13 +19,15 @@ from typing import Any
 import graphfuse.torch
 import torch
 from torch.utils._pytree import tree_leaves
-from torch_captures import aside, tensors_alive, view
+from torch_captures import aside, segments, view
 from torch_programs import PROGRAMS, REFILLS, WRAP, Step, warm_up
 
 COMPARED_REPLAYS = 100
 ROUNDS = 9
 ROUND_US = 8000
-COMPILED = ["llama_decode:compiled", "bert_infer:compiled", "transformer_train:compiled"]
+# Compiled after `enable`, and without it, where Inductor hands one temporary's memory to the next.
+WAYS = ["compiled", "reusing"]
+COMPILED = [f"{name}:{way}" for way in WAYS for name in ("llama_decode", "bert_infer", "transformer_train")]
 THEIRS = torch.cuda.CUDAGraph
 
 
@@ -37,6 +39,12 @@ class Captured:
         self.outputs = [it for it in tree_leaves(outputs) if isinstance(it, torch.Tensor)]
         segments = (it for it in torch.cuda.memory_snapshot() if tuple(it["segment_pool_id"]) == tuple(graph.pool()))
         self.mib = sum(it["total_size"] for it in segments) / 2**20
+
+
+def state_of_the_program() -> list[torch.Tensor]:
+    """Every live block that is in no graph's pool: weights, caches, the optimiser's state and workspaces."""
+    blocks = (block for it in segments() if not any(it["segment_pool_id"]) for block in it["blocks"])
+    return [view(it["address"], it["size"]) for it in blocks if it["state"] == "active_allocated"]
 
 
 def leave_the_same_bytes(first: Captured, second: Captured, memory: list[torch.Tensor]) -> bool:
@@ -73,9 +81,10 @@ def microseconds(it: Captured, replays: int) -> float:
 def work(name: str, folder: Path | None) -> None:
     """Prepares one program. Then, each time that it is told to: captures and times it, and compares its bytes."""
     warnings.filterwarnings("error", "graphfuse")
-    program, _, is_compiled = name.partition(":")
-    if is_compiled:
+    program, _, way = name.partition(":")
+    if way == "compiled":
         graphfuse.torch.enable()
+    if way:
         WRAP.append(torch.compile)
     torch.manual_seed(0)
     with torch.device("cuda"):
@@ -85,7 +94,6 @@ def work(name: str, folder: Path | None) -> None:
     for kind in (THEIRS, graphfuse.torch.CUDAGraph):
         Captured(kind(), step, stream)
     stream = warm_up(step)
-    older = tensors_alive()
     print("ready", flush=True)
 
     input()
@@ -100,18 +108,19 @@ def work(name: str, folder: Path | None) -> None:
     input()
     if folder:
         (folder / f"{name.replace(':', '-')}.json").write_text(ours.graph._tuner.recording())
-    memory = [view(*block) for block in older & tensors_alive()]
+    memory = state_of_the_program()
+    verdict = ours.graph.verify().verdict
     if leave_the_same_bytes(theirs, ours, memory):
-        outcome = "identical" if ours.graph.verify() else "NOT VERIFIED"
-    elif leave_the_same_bytes(theirs, theirs, memory):
+        outcome = "identical" if verdict != "wrong_edge" else "WRONG EDGE"
+    elif verdict != "unrepeatable" and leave_the_same_bytes(theirs, theirs, memory):
         outcome = "DIFFERENT"
     else:
         # Some kernels sum in no fixed order, so the original differs from itself.
         torch.use_deterministic_algorithms(True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-        stream, older = warm_up(step), tensors_alive()
+        stream = warm_up(step)
         theirs, ours = (Captured(kind(), step, stream) for kind in (THEIRS, graphfuse.torch.CUDAGraph))
-        memory = [view(*block) for block in older & tensors_alive()]
+        memory = state_of_the_program()
         outcome = "identical*" if leave_the_same_bytes(theirs, ours, memory) else "DIFFERENT*"
     print(json.dumps(outcome), flush=True)
 
@@ -132,7 +141,7 @@ def answer(worker: Any) -> Any:
 
 
 def main(names: list[str], folder: Path | None) -> bool:
-    if unknown := {name.removesuffix(":compiled") for name in names} - set(PROGRAMS):
+    if unknown := set(names) - {*PROGRAMS, *(f"{name}:{way}" for name in PROGRAMS for way in WAYS)}:
         sys.exit(f"no such program: {', '.join(unknown)}\nhelp: choose from {', '.join(PROGRAMS)}")
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     command = [sys.executable, __file__, "--work", *(["--record", str(folder)] if folder else [])]

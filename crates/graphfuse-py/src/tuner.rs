@@ -194,13 +194,4 @@ impl Tuner {
     fn recording(&self, py: Python<'_>) -> Result<String> {
         self.with(py, |it| Ok(it.recording()))
     }
-
-    /// TEMPORARY
-    fn force(
-        &self,
-        py: Python<'_>,
-        what: Option<(usize, f64, f64, bool, bool, bool)>,
-    ) -> Result<bool> {
-        self.with(py, |it| it.force(what))
-    }
 }

@@ -19,9 +19,9 @@ from random_programs import Program
 
 
 class Counting(Tracer):
-    def __init__(self, extra_memory=0):
+    def __init__(self, extra_memory=0, large_pool=lambda: (0, 0, 0)):
         self.nodes = 0
-        super().__init__(torch.device("cpu"), lambda: self.nodes, lambda: 1, Holder(extra_memory, lambda: 0))
+        super().__init__(torch.device("cpu"), lambda: self.nodes, lambda: 1, Holder(extra_memory, large_pool))
 
     def added(self, start):
         self.nodes += self.nodes == start.nodes
@@ -185,11 +185,11 @@ def test_the_programs_errors_reach_it_and_the_tracers_do_not():
             torch.ones(2).index_select(0, torch.tensor([5]))
         tracer._count_nodes = lambda: ctypes.nothing
         assert torch.ones(2).add(1).tolist() == [2, 2]
-    assert isinstance(tracer.failure, AttributeError)
+    assert "lacks a hook" in tracer.failure
     assert traced(lambda: torch.ones(2))
 
 
-@pytest.mark.parametrize("extra_memory", [0, 6 << 20, None])
+@pytest.mark.parametrize("extra_memory", [0, 12 << 20, None])
 def test_dead_temporaries_are_held_within_the_limit(extra_memory):
     storages, most, tracer = [], 0, Counting(extra_memory)
     with tracing(tracer):
@@ -199,6 +199,25 @@ def test_dead_temporaries_are_held_within_the_limit(extra_memory):
             storages.append(weakref.ref(temporary.untyped_storage()))
             del temporary
     assert (most > 0) == (extra_memory != 0) and most <= (32 << 20 if extra_memory is None else extra_memory)
+
+
+@pytest.mark.parametrize("change", [None, "the pool grows", "the pool is full", "a huge result"])
+def test_large_temporaries_are_held_only_while_that_costs_no_segment(change):
+    pool = [0, 0, 0]
+    tracer = Counting(None, lambda: tuple(pool))
+
+    def is_held():
+        storage = weakref.ref(torch.ones(1 << 20).untyped_storage())
+        torch.ones(1)
+        return storage() is not None
+
+    with tracing(tracer):
+        pool[:] = 60 << 20, 0, 3
+        assert is_held()
+        if change == "a huge result":
+            torch.ones(6 << 20) + 1
+        pool[:] = {"the pool grows": (80 << 20, 0, 4), "the pool is full": (60 << 20, 50 << 20, 3)}.get(change, pool)
+        assert is_held() == (change is None)
 
 
 def test_enable_replaces_the_class_and_puts_it_back():

@@ -166,7 +166,7 @@ INLINE void move_ragged(const Piece &p, u32 first, u32 stride) {
     }
 }
 
-// One of the four words of a slot, a byte at a time. It is short, and waits for memory only once.
+// One of the four words of a slot, loaded a byte at a time. It is short, and waits for memory only once.
 INLINE void move_word(const Piece &p, u32 slot, u32 word) {
     u32 per_row = slots_per_row(p.dst, p.row, p.dst_pitch), r = slot < per_row ? 0 : slot / per_row;
     if (r >= p.rows) return;
@@ -174,7 +174,8 @@ INLINE void move_word(const Piece &p, u32 slot, u32 word) {
     u32 offset = (slot - r * per_row) * 16 + word * 4 - ((u32)dst & 15), data[4];
 #pragma unroll
     for (u32 k = 0; k < 4; k++)
-        data[k] = p.src_pitch && offset + k < p.row ? load1(src + (offset + k)) : (u32)(p.src >> ((word & 1) * 32 + k * 8));
+        data[k] = p.src_pitch && offset + k < p.row ? load1(src + (offset + k)) : (u8)(p.src >> ((word & 1) * 32 + k * 8));
+    if (offset < p.row && offset + 3 < p.row) return store4(dst + offset, data[0] | data[1] << 8 | data[2] << 16 | data[3] << 24);
 #pragma unroll
     for (u32 k = 0; k < 4; k++)
         if (offset + k < p.row) store1(dst + (offset + k), data[k]);

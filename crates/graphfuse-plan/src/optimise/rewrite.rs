@@ -38,7 +38,7 @@ pub(super) fn rewrite(input: &Input<'_>, options: &Options) -> (Draft, Option<La
     let placed = stages::place(&steps, &waits, passes.hoist, shape.parallel);
     let mut draft = Draft::new(input, &steps, &placed, options);
     if let Some(strategy) = options.strategy.filter(|_| !draft.units.is_empty()) {
-        let layout = strategy.lay_out(&mut draft, &waits);
+        let layout = strategy.lay_out(&mut draft, &waits, cost);
         let saved = input.time(&input.loads, &input.edges, cost)
             - input.time(&draft.loads, &layout.edges, cost);
         return (draft, (saved > cost.least_saving).then_some(layout));

@@ -2,6 +2,7 @@
 
 use super::branches::Layout;
 use super::draft::Draft;
+use crate::cost::CostModel;
 use crate::order::Links;
 
 /// One way to lay out nodes whose times are roughly known.
@@ -9,8 +10,6 @@ use crate::order::Links;
 pub struct Strategy {
     /// The most branches.
     pub branches: usize,
-    /// What a wait for another branch is taken to cost, in microseconds.
-    pub crossing: f64,
     /// Where a node with time to spare takes its turn: at 0 as soon as it can, at 1 as late.
     pub patience: f64,
     /// Whether the first branch is kept for the longest path, and for what is not worth a fork.
@@ -19,7 +18,7 @@ pub struct Strategy {
 
 impl Strategy {
     /// Also puts the draft's nodes in the order of their turns. `waits` are those of its steps.
-    pub(super) fn lay_out(&self, draft: &mut Draft, waits: &Links) -> Layout {
+    pub(super) fn lay_out(&self, draft: &mut Draft, waits: &Links, cost: &CostModel) -> Layout {
         let times = Times::of(draft, &draft.waits(waits));
         let turn = |&node: &u32| {
             let at = node as usize;
@@ -30,11 +29,11 @@ impl Strategy {
         order.sort_by(|a, b| turn(a).total_cmp(&turn(b)));
         draft.reorder(&order);
         let waits = draft.waits(waits);
-        let branch_of = self.assign(&Times::of(draft, &waits), &waits);
+        let branch_of = self.assign(&Times::of(draft, &waits), &waits, cost.crossing);
         Layout::assigned(&waits, &branch_of)
     }
 
-    fn assign(&self, times: &Times, waits: &Links) -> Vec<usize> {
+    fn assign(&self, times: &Times, waits: &Links, crossing: f64) -> Vec<usize> {
         let mut branches: Vec<(f64, Option<u32>)> = vec![(0.0, None); self.branches];
         let mut placed: Vec<(usize, f64)> = Vec::with_capacity(times.own.len());
         // How far the longest path has fallen behind its ideal.
@@ -44,7 +43,7 @@ impl Strategy {
             let start = |branch: usize| {
                 let over = |&wait: &u32| match placed[wait as usize] {
                     (theirs, end) if theirs == branch => end,
-                    (_, end) => end + self.crossing,
+                    (_, end) => end + crossing,
                 };
                 waits.iter().map(over).fold(branches[branch].0, f64::max)
             };
@@ -57,7 +56,7 @@ impl Strategy {
             let best = offers.reduce(|best, next| if next < best { next } else { best });
             let mut branch = best.map_or(0, |it| it.3);
             if self.reserves {
-                let delay_aside = start(branch) + self.crossing - times.latest[node] - drift;
+                let delay_aside = start(branch) + crossing - times.latest[node] - drift;
                 let delay_within = start(0) + own - branches[0].0;
                 if times.is_critical[node] || delay_within <= delay_aside {
                     branch = 0;

@@ -4,7 +4,7 @@ use super::trace::Trace;
 use super::wiring::Wiring;
 use crate::Plan;
 use crate::graph::Kind;
-use crate::optimise::{Optimised, Options, Passes, Strategy, optimise};
+use crate::optimise::{Optimised, Options, Strategy, optimise};
 
 /// A checked rewrite of a trace.
 #[derive(Clone, Debug)]
@@ -15,66 +15,48 @@ pub struct Candidate {
     pub(super) options: Options,
 }
 
-const fn strategy(
-    branches: usize,
-    crossing: f64,
-    patience: f64,
-    reserves: bool,
-) -> Option<Strategy> {
-    Some(Strategy {
-        branches,
-        crossing,
-        patience,
-        reserves,
-    })
-}
-
-/// The layout, whether it fuses, and whether its longest path is urgent. The likeliest to win is first.
-const TRIED: [(Option<Strategy>, bool, bool); 8] = [
-    (strategy(4, 1.0, 0.5, true), true, true),
-    (strategy(2, 1.0, 0.5, true), true, false),
-    (strategy(4, 1.0, 1.0, false), true, false),
-    (strategy(2, 2.0, 1.0, false), true, false),
-    (strategy(8, 1.0, 0.5, true), true, false),
-    (strategy(3, 3.0, 0.5, true), true, false),
-    (strategy(4, 1.0, 0.5, true), false, false),
-    (strategy(1, 0.0, 0.0, false), true, false),
+/// Branches, patience, whether the first branch is reserved, and whether it is urgent. Each of these
+/// wins on some model. The likeliest to is first, and the last only fuses.
+const TRIED: [(usize, f64, bool, bool); 8] = [
+    (4, 0.75, true, true),
+    (4, 1.0, false, true),
+    (2, 1.0, false, true),
+    (3, 0.5, false, true),
+    (4, 0.5, false, false),
+    (8, 1.0, false, false),
+    (32, 0.5, true, false),
+    (1, 0.0, false, false),
 ];
 
 impl Trace {
     /// The different rewrites that the cost model gives a chance.
     pub fn candidates(&self) -> Vec<Candidate> {
         let mut candidates: Vec<Candidate> = Vec::new();
-        for (strategy, fuses, is_urgent) in TRIED {
-            let found = self.candidate(strategy, fuses, is_urgent);
+        for (branches, patience, reserves, is_urgent) in TRIED {
+            let options = self.options(Some(Strategy {
+                branches,
+                patience,
+                reserves,
+            }));
+            let found = self.rewrite(&self.plan, options, is_urgent);
             candidates
                 .extend(found.filter(|new| candidates.iter().all(|it| it.wiring != new.wiring)));
         }
         candidates
     }
 
-    /// Without a strategy, it is what the optimiser trusts without timing.
-    pub fn candidate(
-        &self,
-        strategy: Option<Strategy>,
-        fuses: bool,
-        is_urgent: bool,
-    ) -> Option<Candidate> {
-        let passes = match fuses {
-            true => Passes::ALL,
-            false => Passes {
-                spread: true,
-                tidy: true,
-                ..Passes::NONE
-            },
-        };
-        let options = Options {
+    /// The rewrite that the optimiser trusts without timing.
+    pub fn cautious(&self) -> Option<Candidate> {
+        self.rewrite(&self.plan, self.options(None), false)
+    }
+
+    fn options(&self, strategy: Option<Strategy>) -> Options {
+        Options {
             allocations: self.allocations.clone(),
             may_race: true,
             strategy,
-            ..passes.into()
-        };
-        self.rewrite(&self.plan, options, is_urgent)
+            ..Options::default()
+        }
     }
 
     /// `plan` has the nodes and edges of the operators' plan, though it may say less of them.

@@ -53,8 +53,7 @@ impl State {
     fn cautious(&mut self) -> Result<Option<Rewiring>> {
         let mut rewiring = self.rewiring()?;
         if let Some(it) = &mut rewiring {
-            it.candidates
-                .extend(it.pristine.trace.candidate(None, true, false));
+            it.candidates.extend(it.pristine.trace.cautious());
         }
         Ok(rewiring)
     }

@@ -216,8 +216,11 @@ impl Runner for Clones<'_> {
             self.snapshot.instantiate(self.pristine.wired(wiring)?)?,
             false,
         );
-        for _ in 0..runs {
-            self.snapshot.run(&mut instance)?;
+        for run in 0..runs {
+            match run % 2 {
+                0 => self.snapshot.run(&mut instance).map(drop),
+                _ => self.snapshot.run_disturbed(&mut instance),
+            }?;
             differs = differs || self.snapshot.differs(expected, ignored)?;
         }
         Ok(differs)

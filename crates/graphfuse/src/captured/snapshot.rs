@@ -16,6 +16,9 @@ use crate::{ErrorKind, Result};
 
 /// The most bytes that are fetched at once to be compared.
 const CHUNK: u64 = 16 << 20;
+/// A fill of this many bytes has blocks for the whole GPU.
+const DISTURBANCE: u64 = 4 << 20;
+const MOST_DISTURBANCES: usize = 4000;
 
 pub(super) struct Snapshot {
     gpu: &'static Gpu,
@@ -94,6 +97,44 @@ impl Snapshot {
             &mut graph,
             CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY.into(),
         )?)
+    }
+
+    /// Runs it from the saved state while another stream competes for the GPU, as a branch would. A
+    /// kernel that sums in no fixed order may keep to one for as long as it runs alone.
+    pub fn run_disturbed(&self, instance: &mut Instance) -> Result<()> {
+        let (scratch, other) = (
+            self.gpu.allocate(DISTURBANCE as usize, false)?,
+            Stream::new(self.gpu.context)?,
+        );
+        let dst = Region::linear(scratch.address(), DISTURBANCE).expect("it is not empty");
+        let [start, end] = [
+            Event::new(self.gpu.context)?.into(),
+            Event::new(self.gpu.context)?.into(),
+        ];
+        let (queue, other) = (self.stream.queue()?, other.queue()?);
+        self.restore()?;
+        queue.enqueue(&Operation::Record(&start))?;
+        other.follow(&start)?;
+        instance.launch(&queue)?;
+        queue.enqueue(&Operation::Record(&end))?;
+        let disturb = || {
+            for _ in 0..MOST_DISTURBANCES {
+                other.enqueue(&Operation::Fill {
+                    dst,
+                    value: 0,
+                    element_size: 4,
+                })?;
+                if end.is_reached()? {
+                    break;
+                }
+            }
+            Ok(())
+        };
+        let outcome = disturb();
+        other
+            .synchronize()
+            .inspect_err(|_| std::mem::forget(scratch))?;
+        queue.synchronize().and(outcome)
     }
 
     /// Runs it from the saved state. Gives the microseconds of the GPU or of the host, whichever is more.

@@ -258,32 +258,4 @@ impl Tuner {
     pub fn recording(&self) -> String {
         graphfuse_plan::trace::write(&self.rewiring.pristine.trace)
     }
-
-    /// TEMPORARY
-    pub fn force(&mut self, it: Option<(usize, f64, f64, bool, bool, bool)>) -> Result<bool> {
-        self.race = None;
-        self.wire(0)?;
-        let Some((branches, crossing, patience, reserves, fuses, urgent)) = it else {
-            return Ok(true);
-        };
-        let strategy = graphfuse_plan::optimise::Strategy {
-            branches,
-            crossing,
-            patience,
-            reserves,
-        };
-        let Some(found) = self
-            .rewiring
-            .pristine
-            .trace
-            .candidate(Some(strategy), fuses, urgent)
-        else {
-            return Ok(false);
-        };
-        self.rewiring.candidates.push(found);
-        self.wire(self.rewiring.candidates.len())?;
-        self.rewiring.entrant = Some(usize::MAX);
-        self.rewiring.candidates.pop();
-        Ok(true)
-    }
 }

@@ -2,6 +2,7 @@
 
 mod gathering;
 mod race;
+mod recorded;
 mod rewiring;
 mod verify;
 

@@ -62,11 +62,7 @@ fn random_programs_leave_the_same_bytes_in_every_candidate() {
         let program = Program::random(&mut Rng::with_seed(seed));
         let trace = program.trace();
         let expected = program.run(&trace.original(), 0);
-        for candidate in trace
-            .candidates()
-            .into_iter()
-            .chain(trace.candidate(None, true, false))
-        {
+        for candidate in trace.candidates().into_iter().chain(trace.cautious()) {
             for order in 0..4 {
                 assert_eq!(
                     program.run(&candidate.wiring, order),

@@ -31,6 +31,14 @@ def read_allocator(device: int, snapshot: dict[str, Any] | None = None) -> Alloc
     )
 
 
+def large_pool(device: int) -> tuple[int, int, int]:
+    stats = torch._C._cuda_memoryStats(device)
+    reserved, allocated, segments = (
+        stats[it]["large_pool"]["current"] for it in ("reserved_bytes", "allocated_bytes", "segment")
+    )
+    return reserved, allocated, segments
+
+
 class History:
     """Has the allocator note each block with the time on a clock of ours. A history of the user's goes on."""
 

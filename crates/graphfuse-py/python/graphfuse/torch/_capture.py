@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 
 import torch
 
 from .. import _native
 from .._streams import Streams
-from ._allocator import History
+from ._allocator import History, large_pool
 from ._holding import Holder
 from ._hooks import tracing
 from ._tracer import Tracer
@@ -26,9 +27,8 @@ class Capture:
     def __init__(self, extra_memory: int | None) -> None:
         self.device = device = torch.cuda.current_device()
         self._stream, self._nodes = current_stream(device), 0
-        self._holder = Holder(
-            extra_memory, lambda: torch._C._cuda_memoryStats(device)["reserved_bytes"]["all"]["current"]
-        )
+        self._collected = False
+        self._holder = Holder(extra_memory, lambda: large_pool(device))
         self._hooks = contextlib.ExitStack()
         self._history = History(device)
         self._tracer = Tracer(
@@ -36,6 +36,9 @@ class Capture:
         )
 
     def begin(self) -> None:
+        # Tracing makes many objects. A collection that they set off could destroy a graph, which ends the capture.
+        self._collected = gc.isenabled()
+        gc.disable()
         self._hooks.enter_context(tracing(self._tracer))
 
     def end(self) -> None:
@@ -47,10 +50,12 @@ class Capture:
 
     def tuner(self, handle: int) -> _native.Tuner:
         if self._tracer.failure:
-            raise self._tracer.failure
+            raise RuntimeError(self._tracer.failure)
         return _native.Tuner(handle, self.device, self._tracer.finish(self._nodes), self._history.read())
 
     def close(self) -> None:
         self._hooks.close()
         self._holder.release()
         self._history.close()
+        if self._collected:
+            gc.enable()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import operator
 import sys
@@ -16,6 +17,8 @@ from .._errors import invalid, type_name, wrong_type
 from .._graphs import Report
 from ._allocator import read_allocator
 from ._capture import Capture, current_stream
+from ._hooks import prepare
+from ._tracer import explained
 
 _Theirs: Any = torch.cuda.CUDAGraph
 _CAN_KEEP = hasattr(_Theirs, "raw_cuda_graph")
@@ -52,8 +55,8 @@ class CUDAGraph(_Theirs):  # type: ignore[misc]
 
     Its first replays, at most 50, each try one of a few layouts. It keeps the fastest, which may be the original.
 
-    `extra_memory` is the bytes by which the graph's pool may grow, so that temporaries stay apart. The default is a
-    tenth of the pool or 32 MiB, whichever is more.
+    `extra_memory` is the bytes by which the graph's pool may grow, so that temporaries stay apart. The default is
+    32 MiB.
     """
 
     _replaced: ClassVar[type] = _Theirs
@@ -67,9 +70,12 @@ class CUDAGraph(_Theirs):  # type: ignore[misc]
         super().__init__(*[True] * _CAN_KEEP)
         self._keeps_graph = bool(keep_graph)
         self._capture: Capture | None = None
-        self._failure: Exception | None = None
+        self._failure: str | None = None
         self._tuner: _native.Tuner | None = None
         self._device, self._is_tuning, self._has_ended, self._has_warned = 0, False, False, False
+        # The capture will meet the same error, and warn of it.
+        with contextlib.suppress(Exception):
+            prepare()
 
     def capture_begin(self, *args: Any, **kwargs: Any) -> None:
         """As in PyTorch."""
@@ -79,7 +85,7 @@ class CUDAGraph(_Theirs):  # type: ignore[misc]
                 raise AttributeError("raw_cuda_graph")
             capture = Capture(self._extra_memory)
         except Exception as error:
-            failure = error
+            failure = explained(error)
         try:
             super().capture_begin(*args, **kwargs)
         except BaseException:
@@ -92,7 +98,7 @@ class CUDAGraph(_Theirs):  # type: ignore[misc]
             if capture:
                 capture.begin()
         except Exception as error:
-            self._failure = error
+            self._failure = explained(error)
 
     def capture_end(self) -> None:
         """As in PyTorch."""
@@ -108,7 +114,7 @@ class CUDAGraph(_Theirs):  # type: ignore[misc]
                     self._device, self._tuner = capture.device, capture.tuner(super().raw_cuda_graph())
                     self._is_tuning = self._tuner.is_tuning()
             except Exception as error:
-                failure = error
+                failure = explained(error)
         finally:
             if capture:
                 capture.close()
@@ -183,7 +189,7 @@ class CUDAGraph(_Theirs):  # type: ignore[misc]
         finally:
             self._tell(lambda _: None)
         if verdict == "wrong_edge":
-            self._warn(RuntimeError(message))
+            self._warn(message)
         return Verification(verdict, tuple(operators), message)
 
     def report(self) -> Report:
@@ -214,21 +220,17 @@ class CUDAGraph(_Theirs):  # type: ignore[misc]
             finally:
                 self._tuner, self._is_tuning = None, False
             self._follow(tuner)
-            self._warn(error)
+            self._warn(explained(error))
 
     def _follow(self, tuner: _native.Tuner) -> None:
         self._is_tuning = tuner.is_tuning()
         if tuner.take_stale():
             super().instantiate()
 
-    def _warn(self, error: Exception) -> None:
+    def _warn(self, why: str) -> None:
         if self._has_warned:
             return
-        self._has_warned, why = True, str(error)
-        if isinstance(error, AttributeError | KeyError | TypeError):
-            why = (
-                f"PyTorch {torch.__version__} lacks a hook that tracing needs: {why}\nhelp: 2.10 and 2.11 have them all"
-            )
+        self._has_warned = True
         frame, level = sys._getframe(), 1
         while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("graphfuse", "torch"):
             frame, level = frame.f_back, level + 1

@@ -18,11 +18,12 @@ import torch
 
 from .._errors import type_name, wrong_type
 from ._schemas import Schema, may_launch, schema_of
-from ._tensors import as_transfer, doubt_about, tensors_in, whole
+from ._tensors import as_transfer, is_ordinary, tensors_in, whole
 from ._tracer import OUTSIDE, Start, Tracer
 
 _C = torch._C
 _KEY_NAME = "Fake"
+_NUMBERS = frozenset([bool, int, float, complex])
 _CONVOLUTION_BACKWARD = "aten::convolution_backward"
 
 _tracer: Tracer | None = None
@@ -53,6 +54,12 @@ class _Key:
 
 
 _key = functools.cache(_Key)
+
+
+def prepare() -> None:
+    """Does the slow part of a first `tracing`, so that no capture waits for it."""
+    if not _key.cache_info().currsize:
+        _key().cover_new_operators()
 
 
 @contextlib.contextmanager
@@ -93,20 +100,19 @@ def _dispatch(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     key, tracer, schema = _key(), _tracer, schema_of(name)
     keys, operator = keys.remove(key.key), schema.operator
     # A number that stands for a tensor is taken back only at the dispatcher's front door.
-    has_number = any(isinstance(args[at], numbers.Number) for at in schema.plain if at < len(args))
+    has_number = not _NUMBERS.isdisjoint([type(args[at]) for at in schema.plain if at < len(args)])
     with key.Plainly():
         if tracer and schema.name == _CONVOLUTION_BACKWARD and tracer.guarded(_splits, tracer, args, kwargs):
             # Only the input's gradient is urgent, so each gets a call of its own.
             masks = ([at == wanted for at in range(3)] if args[-1][wanted] else None for wanted in range(3))
             return tuple(mask and operator(*args[:-1], mask)[at] for at, mask in enumerate(masks))
         start = tracer and tracer.start()
-        if schema.is_wrapper and not has_number:
+        if is_opened := schema.is_wrapper and not has_number:
             result = operator.redispatch(keys, *args, **kwargs)
-        else:
-            with key.Without(key.set):
+        with key.Without(key.set):
+            if not is_opened:
                 result = operator(*args, **kwargs) if has_number else operator.redispatch(keys, *args, **kwargs)
-        if tracer and start:
-            with key.Without(key.set):
+            if tracer and start:
                 tracer.guarded(_note_operator, tracer, start, schema, args, kwargs, result)
         return result
 
@@ -117,7 +123,7 @@ def _splits(tracer: Tracer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bo
     return (
         not kwargs
         and sum(args[-1]) > 1
-        and all(not doubt_about(it, tracer.device) and it.device == tracer.device and it.dim() == 4 for it in tensors)
+        and all(is_ordinary(it, tracer.device) and it.dim() == 4 for it in tensors)
         and any(all(it.is_contiguous(memory_format=format) for it in tensors) for format in formats)
     )
 
@@ -128,11 +134,14 @@ def _note_operator(
     nodes = tracer.added(start)
     if not nodes or schema.is_wrapper and tracer.is_covered(start, nodes):
         return
-    tensors: tuple[list[Any], list[Any]] = [], list(tensors_in(result))
+    results = tensors_in(result)
+    tensors: tuple[list[Any], list[Any]] = [], results.copy()
     for at, name, is_written in schema.tensors:
         tensors[is_written].extend(tensors_in(args[at] if at < len(args) else kwargs.get(name)))
     doubt = schema.doubt or ("a dispatch mode is active, which may run anything" if _key().modes() else None)
-    operator = tracer.note(start, nodes, schema.name, tensors, doubt)
+    operator = tracer.note(
+        start, nodes, schema.name, tensors, doubt, results=() if schema.returns_argument else results
+    )
     if not operator.writes and not operator.reads:
         operator.doubt = operator.doubt or OUTSIDE
     elif not operator.doubt:
@@ -178,7 +187,7 @@ def _note_inductor(tracer: Tracer, start: Start, nodes: tuple[int, int], kernel:
         name = names.get(at, "")
         tensors[not name.startswith("in_ptr") or name in kernel.mutated_arg_names].extend(tensors_in(value))
     # A kernel indexes from the pointer as it likes, whatever the shape of the view that it is given.
-    tracer.note(start, nodes, kernel.fn.__name__, tensors, measure=whole)
+    tracer.note(start, nodes, kernel.fn.__name__, tensors, measure=whole, results=tensors[True])
 
 
 _PATCHES: list[tuple[str, str | None, str, Callable[..., Any]]] = [

@@ -32,6 +32,7 @@ class Schema:
     name: str
     operator: Any
     is_wrapper: bool
+    returns_argument: bool
     doubt: str | None
     tensors: tuple[tuple[int, str, bool], ...]
     """The place and name of each argument that may hold tensors, and whether they are written."""
@@ -108,6 +109,7 @@ def _read(operator: Any) -> Schema:
         name=schema.name,
         operator=operator,
         is_wrapper=is_aten and bool(_WRAPPERS.fullmatch(name)),
+        returns_argument=any(it.alias_info for it in schema.returns),
         doubt=doubt,
         tensors=tuple((at, it.name, is_written(it)) for at, it in arguments if "Tensor" in str(it.type)),
         plain=tuple(at for at, it in arguments if str(it.type) == "Tensor" and not it.kwarg_only),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,23 +14,28 @@ Transfer = tuple[tuple[int, ...], int, Side, Side | None, int]
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
-def tensors_in(value: Any) -> Iterator[Any]:
+def tensors_in(value: Any) -> list[Any]:
     if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from tensors_in(item)
+        return [value]
+    return [it for item in value for it in tensors_in(item)] if isinstance(value, (list, tuple)) else []
+
+
+def is_ordinary(tensor: Any, device: Any) -> bool:
+    """Whether it is on `device`, and its span tells what an operator does with it."""
+    kind = type(tensor)
+    return (
+        (kind in _PLAIN or kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__)
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized)
+        and tensor.device == device
+    )
 
 
 def doubt_about(tensor: Any, device: Any) -> str | None:
-    """Why its span would not tell what an operator on `device` does with it."""
-    if type(tensor) not in _PLAIN and type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        return f"it takes a {type(tensor).__name__}, which may run anything"
-    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-        return "it takes a sparse, nested or quantised tensor"
-    if tensor.device != device and (not tensor.is_cpu or tensor.is_pinned()):
-        return "it touches memory that is not its GPU's own"
-    return None
+    """Why a tensor that is not ordinary makes a barrier. One in pageable memory is read as the capture is made."""
+    if not is_ordinary(tensor, tensor.device):
+        return "it takes a sparse, nested or quantised tensor, or a subclass that may run anything"
+    return None if tensor.is_cpu and not tensor.is_pinned() else f"it touches memory outside {device}"
 
 
 def span(tensor: Any) -> Span:

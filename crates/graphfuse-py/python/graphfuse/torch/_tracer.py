@@ -7,9 +7,11 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import torch
+
 from ._holding import Holder
 from ._lines import current_line
-from ._tensors import Span, Transfer, doubt_about, exported, span
+from ._tensors import Span, Transfer, doubt_about, exported, is_ordinary, span
 
 OUTSIDE = "PyTorch does not know what it touches"
 
@@ -27,6 +29,13 @@ class Operator:
     transfer: Transfer | None = None
 
 
+def explained(error: Exception) -> str:
+    """Only text is kept of an error, since its traceback would hold the program's tensors."""
+    if isinstance(error, AttributeError | KeyError | TypeError):
+        return f"PyTorch {torch.__version__} lacks a hook that tracing needs: {error}\nhelp: 2.11 has them all"
+    return str(error) or type(error).__name__
+
+
 class Start(NamedTuple):
     nodes: int
     time: int
@@ -37,7 +46,7 @@ class Tracer:
     """No error of its own reaches the program. The first is kept in `failure`, and nothing is noted after it."""
 
     def __init__(self, device: Any, count_nodes: Callable[[], int], tick: Callable[[], int], holder: Holder) -> None:
-        self.failure: Exception | None = None
+        self.failure: str | None = None
         self.device, self._count_nodes, self._tick, self._holder = device, count_nodes, tick, holder
         self._thread, self._exported = threading.get_ident(), exported()
         self._operators: list[Operator] = []
@@ -46,8 +55,7 @@ class Tracer:
         try:
             return None if self.failure else work(*args)
         except Exception as error:
-            # Its traceback would hold the program's tensors.
-            self.failure = error.with_traceback(None)
+            self.failure = explained(error)
             self._holder.release()
             return None
 
@@ -78,23 +86,25 @@ class Tracer:
         tensors: tuple[Iterable[Any], Iterable[Any]],
         doubt: str | None = None,
         measure: Callable[[Any], Span] = span,
+        results: Iterable[Any] = (),
     ) -> Operator:
         """Comes after a call that read and wrote these tensors. It takes the place of the operators inside it."""
         operator = Operator(name, f"at {current_line(self._thread)}", nodes, (start.time, self._tick()), doubt=doubt)
-        used = []
+        used, device = [], self.device
         for given, spans in zip(tensors, (operator.reads, operator.writes)):
             for tensor in given:
-                operator.doubt = operator.doubt or doubt_about(tensor, self.device)
-                if not operator.doubt and tensor.device == self.device:
-                    spans.append(measure(tensor))
-                    used.append(tensor)
-                    if self._exported and tensor.untyped_storage()._cdata in self._exported:
-                        operator.doubt = "it touches memory that another process has, and may be watching"
+                if not is_ordinary(tensor, device):
+                    operator.doubt = operator.doubt or doubt_about(tensor, device)
+                    continue
+                spans.append(measure(tensor))
+                used.append(tensor)
+                if self._exported and tensor.untyped_storage()._cdata in self._exported:
+                    operator.doubt = "it touches memory that another process has, and may be watching"
         for inner in self._operators[start.operators :]:
             operator.reads += inner.reads
             operator.writes += inner.writes
         self._operators[start.operators :] = [operator]
-        self._holder.note(used)
+        self._holder.note(used, () if operator.doubt else results)
         return operator
 
     def finish(self, nodes: int) -> list[Operator]:

@@ -89,8 +89,8 @@ impl Chains {
     }
 
     fn roots(&self) -> usize {
-        // SAFETY: the node is live. With no lists, the call only counts.
         let waits = |node| {
+            // SAFETY: the node is live. With no lists, the call only counts.
             super::ask(|it| unsafe {
                 cuda().cuGraphNodeGetDependencies(
                     node,
