@@ -12,6 +12,7 @@ import statistics
 import subprocess
 import sys
 import time
+import timeit
 import warnings
 from pathlib import Path
 from typing import Any
@@ -102,7 +103,11 @@ def work(name: str, folder: Path | None) -> None:
         ours.graph.replay()
     replays = 3 + int(ROUND_US / microseconds(theirs, 2))
     rounds = [[microseconds(it, replays) for it in (theirs, ours)] for _ in range(ROUNDS)]
-    facts = {"times": [statistics.median(times) for times in zip(*rounds)], "mib": [theirs.mib, ours.mib]}
+    facts: dict[str, Any] = {
+        "times": [statistics.median(times) for times in zip(*rounds)],
+        "mib": [theirs.mib, ours.mib],
+    }
+    facts["check"] = min(timeit.repeat(ours.graph._guard.check, number=1000, repeat=3)) * 1000
     print(json.dumps({**facts, "seconds": ours.seconds - theirs.seconds, **ours.graph.report().to_dict()}), flush=True)
 
     input()
@@ -128,7 +133,8 @@ def work(name: str, folder: Path | None) -> None:
 def row(name: str, it: dict[str, Any], outcome: str) -> str:
     (before, after), pools = it["times"], " → ".join(f"{mib:.0f}" for mib in it["mib"])
     times = f"{before:.0f} | {after:.0f} | {before / after:.2f}×"
-    return f"| `{name}` | {it['nodes']} → {it['nodes_after']} | {times} | {pools} | {it['seconds']:.2f} | {outcome} |"
+    costs = f"{it['seconds']:.2f} | {it['check']:.1f}"
+    return f"| `{name}` | {it['nodes']} → {it['nodes_after']} | {times} | {pools} | {costs} | {outcome} |"
 
 
 def tell(worker: Any) -> None:
@@ -154,8 +160,10 @@ def main(names: list[str], folder: Path | None) -> bool:
     for worker in ready.values():
         tell(worker)
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}.\n")
-    print("| program | nodes | PyTorch, µs | graphfuse, µs | gain | pool, MiB | added to the capture, s | bytes |")
-    print("|---" * 8 + "|")
+    print(
+        "| program | nodes | PyTorch, µs | graphfuse, µs | gain | pool, MiB | added to the capture, s | check, µs | bytes |"
+    )
+    print("|---" * 9 + "|")
     good = True
     for name, worker in workers.items():
         outcome = answer(worker) or "FAILED"

@@ -3,15 +3,15 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use graphfuse_plan::{input, report};
+use graphfuse_plan::report;
 
 use crate::files::Files;
 use crate::{Failure, say};
 
-/// Explain a plan or a driver's graph dump: what it holds, what would fuse, and what looks wrong
+/// Explain a plan, a saved report or a driver's graph dump: what it holds, what would fuse, and what looks wrong
 #[derive(clap::Args)]
 pub struct Args {
-    /// A plan file, or the DOT file from cuGraphDebugDotPrint, PyTorch's debug_dump or to_dot
+    /// A plan file, a saved report, or the DOT file from cuGraphDebugDotPrint, PyTorch's debug_dump or to_dot
     file: PathBuf,
     /// Print one JSON object
     #[arg(long)]
@@ -23,8 +23,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<(), Failure> {
     let Args { file, json, html } = args;
-    let input = input::read(&file).map_err(|refusal| Failure::refused(&file, refusal))?;
-    let report = report::inspect(input).map_err(|cycle| Failure::at(file.display(), cycle))?;
+    let report = report::open(&file).map_err(|refusal| Failure::refused(&file, refusal))?;
     let text = match json {
         true => report.to_json(),
         false => report.to_string().trim_end().into(),

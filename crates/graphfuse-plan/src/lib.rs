@@ -15,6 +15,8 @@ pub mod cost;
 
 pub mod optimise;
 
+pub mod profile;
+
 pub mod schedule;
 
 mod formats;

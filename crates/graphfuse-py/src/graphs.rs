@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::ptr::with_exposed_provenance_mut;
 
 use graphfuse::CapturedGraph;
-use graphfuse_plan::{input, report};
+use graphfuse_plan::file::Refusal;
+use graphfuse_plan::report;
 use pyo3::prelude::*;
 
 use crate::call::call;
@@ -32,6 +33,10 @@ impl Report {
         self.0.to_html(title)
     }
 
+    fn saved(&self) -> String {
+        self.0.saved()
+    }
+
     fn fragment(&self) -> String {
         self.0.to_html_fragment()
     }
@@ -52,16 +57,23 @@ pub(crate) fn report_graph(py: Python<'_>, handle: usize, rewrite: bool) -> Resu
     })
 }
 
-/// Reports on a plan file or a driver's dump.
+/// Reports on a plan file, a driver's dump or a saved report.
 #[pyfunction]
 pub(crate) fn report_file(py: Python<'_>, path: PathBuf) -> Result<Report> {
-    let refuse = |reason: String| Error::invalid(format_args!("{}: {reason}", path.display()));
     call(py, |_| {
-        let input = input::read(&path).map_err(|refusal| refuse(refusal.0.join("\n")))?;
-        report::inspect(input)
-            .map(Report)
-            .map_err(|cycle| refuse(cycle.to_string()))
+        let refuse =
+            |why: Refusal| Error::invalid(format_args!("{}: {}", path.display(), why.0.join("\n")));
+        report::open(&path).map(Report).map_err(refuse)
     })
+}
+
+/// Replaces a file with the text, or leaves it as it was.
+#[pyfunction]
+pub(crate) fn write_whole(py: Python<'_>, path: PathBuf, text: &str) -> std::io::Result<()> {
+    let named = |error: std::io::Error| {
+        std::io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+    };
+    py.detach(|| report::write_whole(&path, text).map_err(named))
 }
 
 /// The page of a report that only its fragment is left of.

@@ -29,7 +29,7 @@ mod _native {
         call::{after_fork, before_fork},
         device::{Stream, device_of, synchronize},
         dlpack::read_dlpack,
-        graphs::{page_of, report_file, report_graph},
+        graphs::{page_of, report_file, report_graph, write_whole},
         rows::overlap,
         tuner::Tuner,
         watch::Watch,

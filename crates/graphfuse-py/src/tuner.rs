@@ -34,6 +34,8 @@ struct Operator {
     times: (u32, u32),
     reads: Vec<Span>,
     writes: Vec<Span>,
+    /// The shape, the element's size and the layout of each tensor that has gaps.
+    gapped: Vec<(Vec<u64>, u8, Side)>,
     doubt: Option<String>,
     transfer: Option<Transfer>,
 }
@@ -69,6 +71,11 @@ impl From<Operator> for (schedule::Operator, Range<u32>) {
                 None => Ok(Accesses::new(regions(it.reads), regions(it.writes))),
             },
             exact,
+            gapped: it
+                .gapped
+                .into_iter()
+                .filter_map(|(shape, size, it)| side(it).hull(&shape, size))
+                .collect(),
         };
         (operator, it.times.0..it.times.1)
     }
@@ -189,6 +196,22 @@ impl Tuner {
 
     fn report(&self, py: Python<'_>) -> Result<Report> {
         self.with(py, |it| Ok(Report(it.report())))
+    }
+
+    /// As text, as JSON and as a trace.
+    fn profile(&self, py: Python<'_>, allocator: Allocator) -> Result<[String; 3]> {
+        let profile = self.with(py, |it| it.profile(&allocator.into()))?;
+        Ok([profile.to_string(), profile.to_json(), profile.to_trace()])
+    }
+
+    fn races(&self, py: Python<'_>) -> Result<Vec<String>> {
+        self.with(py, |it| Ok(it.races()))
+    }
+
+    fn workspaces(&self, py: Python<'_>) -> Result<Vec<u64>> {
+        self.with(py, |it| {
+            Ok(it.workspaces().iter().map(Region::start).collect())
+        })
     }
 
     fn recording(&self, py: Python<'_>) -> Result<String> {

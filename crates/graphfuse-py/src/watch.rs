@@ -8,7 +8,11 @@ use pyo3::prelude::*;
 /// Words of memory, each with its address and the value that it should hold.
 #[pyclass(module = "graphfuse._native")]
 #[derive(Default)]
-pub(crate) struct Watch(Vec<(usize, u64)>);
+pub(crate) struct Watch {
+    words: Vec<(usize, u64)>,
+    /// The addresses of reference counts that should be above one.
+    counts: Vec<usize>,
+}
 
 #[pymethods]
 impl Watch {
@@ -19,14 +23,20 @@ impl Watch {
 
     /// Each address must be aligned, and stay readable for as long as this is asked.
     fn add(&mut self, words: Vec<(usize, u64)>) {
-        self.0.extend(words);
+        self.words.extend(words);
+    }
+
+    /// As for `add`.
+    fn add_counts(&mut self, counts: Vec<usize>) {
+        self.counts.extend(counts);
     }
 
     fn is_unchanged(&self) -> bool {
         // SAFETY: the package holds the objects that these words are fields of.
         let read = |address| unsafe { with_exposed_provenance::<u64>(address).read_volatile() };
-        self.0
+        self.words
             .iter()
             .all(|&(address, value)| read(address) == value)
+            && self.counts.iter().all(|&address| read(address) as u32 > 1)
     }
 }

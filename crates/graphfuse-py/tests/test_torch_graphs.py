@@ -17,7 +17,7 @@ def captured(torch, graph, step, stream=None, **options):
     with torch.cuda.stream(stream):
         step()
     with torch.cuda.graph(graph, stream=stream, **options):
-        graph.outputs = step()
+        graph.outputs, graph.step = step(), step
     return graph
 
 

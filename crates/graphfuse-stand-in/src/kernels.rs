@@ -91,6 +91,10 @@ pub(crate) fn run(kernel: &Kernel, conditions: &mut HashMap<u64, u32>) -> Outcom
         "survey" | "survey_many" | "blocks_claim" | "blocks_mark" => Ok(()),
         "sweep" => sweep(args),
         "blocks" | "blocks_surveyed" => blocks(args),
+        "stamp" => {
+            let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+            store(at(args, 0), now.as_nanos() as u64)
+        }
         "condition" => load(at(args, 8)).map(|value| _ = conditions.insert(at(args, 0), value)),
         _ => Err(complain(format_args!("{name} is unknown"))),
     }

@@ -43,6 +43,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use graph::{Executable, Graph, MemOp, Node, Until, Update, Volume};
 #[doc(inline)]
 pub use graphfuse_native as native;
+pub use graphfuse_plan::profile::{GroupTime, NodeTime, Profile};
 pub use graphfuse_plan::report::Report;
 pub use graphfuse_plan::rules::Rule;
 pub use graphfuse_plan::schedule::{Verdict, Verification};

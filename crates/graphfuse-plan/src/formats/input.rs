@@ -60,11 +60,15 @@ fn refuse(error: impl std::fmt::Display) -> Refusal {
 
 /// Reads a plan file or a dump as a graph to report on.
 pub fn read(path: &Path) -> Result<Input, Refusal> {
-    let text = crate::text::read(path).map_err(refuse)?;
-    let (nodes, help) = match Dump::is_meant(&text) {
-        true => (Dump::count_nodes(&text), "dump a smaller part of the work"),
+    parse(&crate::text::read(path).map_err(refuse)?, path)
+}
+
+/// The same for the text of the file at `path`.
+pub(crate) fn parse(text: &str, path: &Path) -> Result<Input, Refusal> {
+    let (nodes, help) = match Dump::is_meant(text) {
+        true => (Dump::count_nodes(text), "dump a smaller part of the work"),
         false => (
-            PlanFile::count_nodes(&text),
+            PlanFile::count_nodes(text),
             "split the plan; graphfuse check and graphfuse run take it whole",
         ),
     };
@@ -75,7 +79,7 @@ pub fn read(path: &Path) -> Result<Input, Refusal> {
     }
     room::ensure::<[u8; BYTES_PER_NODE]>(nodes)
         .map_err(|error| refuse(format_args!("{error}\nhelp: {help}")))?;
-    Ok(match Source::parse(&text, path)? {
+    Ok(match Source::parse(text, path)? {
         Source::Plan(plan) => plan.into(),
         Source::Dump(dump) => dump.into(),
     })

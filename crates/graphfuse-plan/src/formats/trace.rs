@@ -9,7 +9,7 @@ use crate::{NodeId, Plan, Region};
 #[derive(Serialize, Deserialize)]
 struct Recording {
     nodes: Vec<Kind>,
-    edges: Vec<(u32, u32, [u8; 3])>,
+    edges: Vec<(NodeId, NodeId, EdgeData)>,
     operators: Vec<Operator>,
     allocations: Vec<Region>,
     device: u32,
@@ -17,8 +17,7 @@ struct Recording {
 
 /// Bodies are left out.
 pub fn write(trace: &Trace) -> String {
-    let edge =
-        |&Edge { from, to, data }: &Edge| (from.0, to.0, [data.from_port, data.to_port, data.kind]);
+    let edge = |it: &Edge| (it.from, it.to, it.data);
     let recording = Recording {
         nodes: trace.graph.nodes.iter().map(|it| it.kind.clone()).collect(),
         edges: trace.graph.edges.iter().map(edge).collect(),
@@ -33,15 +32,7 @@ pub fn write(trace: &Trace) -> String {
 /// May panic unless [`write`] gave the text.
 pub fn read(text: &str) -> Trace {
     let it: Recording = serde_json::from_str(text).expect("it is a recorded trace");
-    let edge = |(from, to, [from_port, to_port, kind]): (u32, u32, [u8; 3])| Edge {
-        from: NodeId(from),
-        to: NodeId(to),
-        data: EdgeData {
-            from_port,
-            to_port,
-            kind,
-        },
-    };
+    let edge = |(from, to, data)| Edge { from, to, data };
     let graph = Plan {
         nodes: it.nodes.into_iter().map(Into::into).collect(),
         edges: it.edges.into_iter().map(edge).collect(),

@@ -32,13 +32,19 @@ struct Json<'a> {
     warnings: Vec<Finding<'a>>,
     rewrites: Vec<Finding<'a>>,
     blockers: Vec<Finding<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    advice: Option<Vec<Finding<'a>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    profile: Option<serde_json::Value>,
 }
 
 #[derive(Serialize)]
 struct Finding<'a> {
-    code: &'static str,
+    code: &'a str,
     message: &'a str,
     help: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cost_us: Option<f64>,
     nodes: Vec<String>,
     blocked_by: Vec<String>,
 }
@@ -74,6 +80,11 @@ pub(super) fn write(report: &Report) -> String {
         warnings: findings(report, &report.warnings),
         rewrites: findings(report, &report.rewrites),
         blockers: findings(report, &report.blockers),
+        advice: report
+            .profile
+            .as_ref()
+            .map(|_| findings(report, &report.advice)),
+        profile: report.profile.as_ref().map(|it| it.to_value()),
     };
     serde_json::to_string_pretty(&json).expect("every key is text")
 }
@@ -81,7 +92,8 @@ pub(super) fn write(report: &Report) -> String {
 fn findings<'a>(report: &Report, notes: &'a [Note]) -> Vec<Finding<'a>> {
     let address = |path| words::address(&report.before.plan, path);
     let finding = |note: &'a Note| Finding {
-        code: note.code,
+        code: &note.code,
+        cost_us: note.cost_us,
         message: &note.message,
         help: note.help.as_deref(),
         nodes: note.nodes.iter().map(address).collect(),

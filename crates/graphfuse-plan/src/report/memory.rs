@@ -16,6 +16,10 @@ impl Memory {
         }
     }
 
+    pub fn buffers(&self) -> &[Buffer] {
+        &self.by_address
+    }
+
     pub fn holder(&self, address: u64) -> Option<&Buffer> {
         let after = (self.by_address).partition_point(|buffer| buffer.address <= address);
         let nearest = self.by_address[..after].last();

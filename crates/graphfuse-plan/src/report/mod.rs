@@ -1,5 +1,6 @@
 //! What a graph holds, what optimising it would gain and what looks wrong in it.
 
+mod advice;
 mod decision;
 mod json;
 mod memory;
@@ -7,6 +8,7 @@ mod note;
 mod operators;
 mod outcome;
 mod page;
+mod saved;
 mod side;
 mod summary;
 mod text;
@@ -16,15 +18,17 @@ mod words;
 use std::fmt;
 use std::time::Duration;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::input::Input;
 use crate::optimise::{Estimate, Optimised, Options, Reason};
 use crate::order::Cycle;
+use crate::profile::Profile;
 pub use decision::{Decision, Obstacle};
 use memory::Memory;
 use note::Note;
-pub use operators::{Timing, explain_trace};
+pub use operators::{Timing, explain_trace, race_warnings};
+pub use saved::{open, write_whole};
 use side::Side;
 
 /// A saving up to this share of a launch is nothing to gain: timings vary by more.
@@ -47,9 +51,11 @@ pub struct Report {
     warnings: Vec<Note>,
     rewrites: Vec<Note>,
     blockers: Vec<Note>,
+    advice: Vec<Note>,
+    profile: Option<Profile>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Verdict {
     Gain,
@@ -113,6 +119,8 @@ pub fn explain(input: Input, optimised: &Optimised) -> Report {
         warnings,
         rewrites,
         blockers,
+        advice: Vec::new(),
+        profile: None,
     }
 }
 
@@ -146,6 +154,18 @@ impl Report {
     /// A message for each likely mistake in the graph, with its nodes and its fix.
     pub fn warnings(&self) -> impl ExactSizeIterator<Item = String> {
         self.warnings.iter().map(Note::to_string)
+    }
+
+    /// The report with the times of the same graph: a timeline, and what to change, dearest first.
+    #[must_use]
+    pub fn with_profile(mut self, profile: &Profile) -> Self {
+        self.advice = advice::advice(profile, &self.blockers);
+        for note in &mut self.advice {
+            note.nodes
+                .retain(|path| self.before.plan.get(path).is_some());
+        }
+        self.profile = Some(profile.clone());
+        self
     }
 
     /// One JSON object, which leaves out no node and no warning.

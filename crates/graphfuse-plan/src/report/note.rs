@@ -1,6 +1,9 @@
 //! One finding about some nodes.
 
+use std::borrow::Cow;
 use std::fmt::{self, Display, Formatter};
+
+use serde::{Deserialize, Serialize};
 
 use super::words;
 use crate::Plan;
@@ -9,22 +12,25 @@ use crate::graph::NodePath;
 /// The most notes with one code that the text and the page show. The JSON has them all.
 const MAX_SHOWN: usize = 10;
 
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Note {
     /// What a program tells notes apart by.
-    pub code: &'static str,
+    pub code: Cow<'static, str>,
     /// Nodes of the graph as given. There may be none.
     pub nodes: Vec<NodePath>,
     /// The nodes that keep those from fusing.
     pub blocked_by: Vec<NodePath>,
     pub message: String,
     pub help: Option<String>,
+    /// What it costs each launch, in microseconds, where that has been measured.
+    pub cost_us: Option<f64>,
 }
 
 impl Note {
     pub fn new(code: &'static str, nodes: Vec<NodePath>, message: String) -> Self {
         Self {
-            code,
+            code: code.into(),
+            cost_us: None,
             nodes,
             blocked_by: Vec::new(),
             message,
@@ -56,8 +62,15 @@ impl Display for Note {
     }
 }
 
-/// What people are shown of `notes`: each message, and its help unless the next has the same.
-pub(super) fn abridged(notes: &[Note]) -> Vec<(String, Option<&str>)> {
+/// What people are shown of one note, or of several that there is no room for.
+pub(super) struct Shown<'a> {
+    pub message: String,
+    /// `None` also if the next has the same.
+    pub help: Option<&'a str>,
+    pub nodes: Vec<&'a NodePath>,
+}
+
+pub(super) fn abridged(notes: &[Note]) -> Vec<Shown<'_>> {
     let mut lines = Vec::new();
     for alike in notes.chunk_by(|a, b| a.code == b.code) {
         let (shown, rest) = alike.split_at(alike.len().min(MAX_SHOWN));
@@ -65,17 +78,22 @@ pub(super) fn abridged(notes: &[Note]) -> Vec<(String, Option<&str>)> {
             let repeated = shown
                 .get(index + 1)
                 .is_some_and(|next| next.help == note.help);
-            lines.push((
-                note.message.clone(),
-                note.help.as_deref().filter(|_| !repeated),
-            ));
+            lines.push(Shown {
+                message: note.message.clone(),
+                help: note.help.as_deref().filter(|_| !repeated),
+                nodes: note.nodes.iter().chain(&note.blocked_by).collect(),
+            });
         }
         if !rest.is_empty() {
-            let count = words::grouped(rest.len());
-            lines.push((
-                format!("… and {count} more of this kind, which the JSON lists"),
-                None,
-            ));
+            let message = format!(
+                "… and {} more of this kind, which the JSON lists",
+                words::grouped(rest.len())
+            );
+            lines.push(Shown {
+                message,
+                help: None,
+                nodes: Vec::new(),
+            });
         }
     }
     lines

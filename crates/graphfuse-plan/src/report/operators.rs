@@ -2,13 +2,15 @@
 
 use std::collections::BTreeMap;
 
+use serde::{Deserialize, Serialize};
+
 use super::memory::Memory;
 use super::note::Note;
 use super::side::ACYCLIC;
 use super::{Report, Verdict, explain, warnings, words};
 use crate::graph::{Accesses, Kernel, Kind, NodePath};
 use crate::input::Input;
-use crate::optimise::{CostModel, Estimate, Optimised, Reason};
+use crate::optimise::{Estimate, Optimised, Reason};
 use crate::schedule::{Candidate, Trace};
 use crate::{NodeId, Plan, order};
 
@@ -17,7 +19,8 @@ const MOST_PRICED: usize = 64;
 const UNDECLARED: &str = "nothing says which bytes it touches";
 
 /// What is known of a rewired graph's speed.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Timing {
     /// Only the cost model's guess.
     Guessed,
@@ -78,11 +81,7 @@ fn first_node(trace: &Trace, id: NodeId) -> NodePath {
 }
 
 fn races(trace: &Trace) -> impl Iterator<Item = Note> {
-    let hazards = order::hazards(&trace.plan)
-        .expect(ACYCLIC)
-        .found
-        .into_iter();
-    hazards.map(|it| {
+    trace.races().into_iter().map(|it| {
         let [first, second] = [it.first, it.second].map(|id| trace.label(id));
         let (finding, help) = warnings::unordered(&it, &Memory::new(Vec::new()));
         let nodes = [it.first, it.second].map(|id| first_node(trace, id));
@@ -93,6 +92,11 @@ fn races(trace: &Trace) -> impl Iterator<Item = Note> {
         )
         .help(help)
     })
+}
+
+/// A message for each two operators that share bytes, one writing, with no order between them.
+pub fn race_warnings(trace: &Trace) -> Vec<String> {
+    races(trace).map(|it| it.to_string()).collect()
 }
 
 /// A note for each line of the program that makes barriers, the dearest first.
@@ -107,24 +111,30 @@ fn barriers(trace: &Trace) -> Vec<Note> {
                 .push(id);
         }
     }
-    let with_all = longest_path(&trace.plan, &[]);
+    let with_all = longest_path(trace, &[]);
     let mut notes = Vec::new();
     for (at, ((label, doubt), ids)) in lines.into_iter().enumerate() {
-        let cost =
-            (at < MOST_PRICED).then(|| (with_all - longest_path(&trace.plan, &ids)).max(0.0));
+        let cost = (at < MOST_PRICED).then(|| (with_all - longest_path(trace, &ids)).max(0.0));
         let nodes = Vec::from_iter(ids.iter().map(|&id| first_node(trace, id)));
         let subject = label.unwrap_or_else(|| words::nodes(&trace.graph, &nodes));
         let (why, count) = (
             doubt.as_deref().unwrap_or(UNDECLARED),
             words::counted(nodes.len(), "node"),
         );
-        let price =
-            cost.map(|it| format!(", which costs an estimated {} at most", words::micros(it)));
+        let how = if trace.is_measured {
+            ""
+        } else {
+            "an estimated "
+        };
+        let price = cost.map(|it| format!(", which costs {how}{} at most", words::micros(it)));
         let message = format!(
             "{subject} is a barrier, since {why}: nothing moves across its {count}{}",
             price.unwrap_or_default()
         );
-        let note = Note::new(Reason::Barrier.name(), nodes, message);
+        let note = Note {
+            cost_us: cost.filter(|_| trace.is_measured),
+            ..Note::new(Reason::Barrier.name(), nodes, message)
+        };
         notes.push((
             cost.unwrap_or(0.0),
             note.help("if it only reads and writes memory, declare which"),
@@ -135,9 +145,8 @@ fn barriers(trace: &Trace) -> Vec<Note> {
 }
 
 /// In microseconds, if nodes waited only for their data and for barriers, and the `freed` for nothing.
-fn longest_path(plan: &Plan, freed: &[NodeId]) -> f64 {
-    let cost = CostModel::default();
-    let mut ends = Vec::from_iter(plan.nodes.iter().map(|node| cost.load(node, 0.0).latency));
+fn longest_path(trace: &Trace, freed: &[NodeId]) -> f64 {
+    let (plan, mut ends) = (&trace.plan, trace.times());
     let (own, mut loose) = (
         ends.clone(),
         Plan {

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use serde::{Deserialize, Serialize};
+
 use super::words;
 use crate::graph::{Kind, NodePath};
 use crate::order::{self, Links};
@@ -19,13 +21,14 @@ pub(super) struct Side {
     pub numbers: Option<HashMap<NodePath, NodeId>>,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct Mark {
     pub fate: Fate,
     pub warned: bool,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub(super) enum Fate {
     #[default]
     Kept,

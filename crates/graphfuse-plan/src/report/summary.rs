@@ -14,6 +14,22 @@ pub(super) struct Section<'a> {
 impl Report {
     /// The answer in a few words, and a sentence to back it.
     pub(super) fn headline(&self) -> (String, String) {
+        let (headline, reason) = self.speed();
+        match self
+            .warnings
+            .iter()
+            .filter(|it| it.code == "unordered")
+            .count()
+        {
+            0 => (headline, reason),
+            races => (
+                format!("{} to mend first", words::counted(races, "race")),
+                format!("Results may differ from launch to launch. {headline}. {reason}"),
+            ),
+        }
+    }
+
+    fn speed(&self) -> (String, String) {
         let kinds = &self.before.totals.kinds;
         let transfers = kinds["memset"] + kinds["memcpy"] > 0 || kinds.contains_key("batch");
         let saved = words::micros(self.estimate.saved_us());
@@ -44,7 +60,12 @@ impl Report {
                     _ => "Too few of its operators can overlap or fuse.",
                 },
             ),
-            Verdict::Gain => return (format!("About {saved} to gain on each launch"), self.gain()),
+            Verdict::Gain => {
+                return (
+                    format!("An estimated {saved} to gain on each launch"),
+                    self.gain(),
+                );
+            }
             Verdict::NothingToGain if self.after.is_some() => {
                 let reason =
                     format!("The rewrites save about {saved}, which is under 1% of a launch.");
@@ -123,6 +144,7 @@ impl Report {
     pub(super) fn sections(&self) -> impl Iterator<Item = Section<'_>> {
         [
             ("warnings", "Warnings", &self.warnings),
+            ("advice", "What to change, by measured time", &self.advice),
             ("rewrites", "What changes", &self.rewrites),
             ("blockers", "What stays, and why", &self.blockers),
         ]

@@ -18,7 +18,7 @@ impl Display for Report {
         }
         for section in self.sections() {
             writeln!(f, "\n{}", section.heading)?;
-            for (message, help) in note::abridged(section.notes) {
+            for note::Shown { message, help, .. } in note::abridged(section.notes) {
                 writeln!(f, "  {message}")?;
                 help.iter()
                     .try_for_each(|help| writeln!(f, "    help: {help}"))?;

@@ -109,7 +109,7 @@ pub(super) fn broken(root: &Plan, broken: Vec<(NodePath, Violation)>) -> Vec<Not
         Note::about(root, code, vec![path], finding).help(violation.help)
     };
     let mut notes: Vec<_> = broken.into_iter().map(note).collect();
-    notes.sort_by_key(|note| note.code);
+    notes.sort_by(|a, b| a.code.cmp(&b.code));
     notes
 }
 

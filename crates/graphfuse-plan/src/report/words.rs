@@ -7,15 +7,6 @@ use crate::Plan;
 pub(super) use crate::describe::*;
 use crate::graph::NodePath;
 
-/// `2.4 µs`, `238 µs`, `12.5 ms`.
-pub(super) fn micros(micros: f64) -> String {
-    match micros {
-        ..99.95 => format!("{micros:.1} µs"),
-        ..9999.5 => format!("{micros:.0} µs"),
-        _ => format!("{:.1} ms", micros / 1000.0),
-    }
-}
-
 /// `15/1/0` is node 0 in node 1's body in node 15's. One of several bodies is told so: `16:1/0`.
 pub(super) fn address(plan: &Plan, path: &NodePath) -> String {
     let (mut text, mut plan) = (String::new(), plan);

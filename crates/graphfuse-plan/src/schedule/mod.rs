@@ -6,6 +6,7 @@
 //! [`Race`] and [`verify`] say what to run, and are told the result.
 
 mod candidates;
+mod findings;
 mod hidden;
 mod operator;
 mod race;

@@ -22,6 +22,9 @@ pub struct Operator {
     pub accesses: Result<Accesses, Arc<str>>,
     /// All that it does, if that is one fill or copy.
     pub exact: Option<Op>,
+    /// The rows of those accesses that have gaps, so that neighbouring columns are not taken for a race.
+    #[serde(default)]
+    pub gapped: Vec<Region>,
 }
 
 impl fmt::Display for Operator {
@@ -44,6 +47,33 @@ impl Strided {
     pub fn fill(&self, shape: &[u64], element_size: u8, value: u64) -> Option<Op> {
         let [dst] = rows([self], shape, element_size)?;
         Op::fill(dst, value, element_size)
+    }
+
+    /// Rows that hold every element, along the outermost axes that are evenly spaced.
+    pub fn hull(&self, shape: &[u64], element_size: u8) -> Option<Region> {
+        let mut axes = Vec::from_iter(
+            self.strides
+                .iter()
+                .zip(shape)
+                .filter(|&(&stride, &length)| stride > 0 && length > 1),
+        );
+        axes.sort_unstable();
+        let (&(mut pitch), &(mut rows)) = axes.pop()?;
+        while let Some((&stride, &length)) =
+            axes.pop_if(|&mut (&stride, &length)| stride.checked_mul(length) == Some(pitch))
+        {
+            (pitch, rows) = (stride, rows.checked_mul(length)?);
+        }
+        let row = axes.iter().try_fold(1u64, |row, &(&stride, &length)| {
+            row.checked_add(stride.checked_mul(length - 1)?)
+        })?;
+        let size = u64::from(element_size);
+        Region::new(
+            self.start,
+            row.checked_mul(size)?,
+            rows,
+            pitch.checked_mul(size)?,
+        )
     }
 
     /// Copying `src` here, if rows express that and the two share no byte.

@@ -26,6 +26,8 @@ pub struct Trace {
     /// A node for each group, in a legal order.
     pub(crate) plan: Plan,
     pub(crate) groups: Vec<Group>,
+    /// Whether its groups have been [timed](Self::set_times).
+    pub(crate) is_measured: bool,
 }
 
 /// Nodes of the graph that move as one.
@@ -39,6 +41,8 @@ pub(crate) struct Group {
     pub operator: Option<usize>,
     /// Why it is a barrier, if its operator is to blame.
     pub doubt: Option<Arc<str>>,
+    /// Its microseconds, if they have been measured.
+    pub time: Option<f64>,
 }
 
 impl Trace {
@@ -104,6 +108,7 @@ impl Trace {
             device,
             plan: Plan::default(),
             groups,
+            is_measured: false,
         };
         for at in 0..trace.groups.len() {
             let mut own = Vec::from_iter(
@@ -199,36 +204,6 @@ impl Trace {
             nanos: (micros * 1e3) as u64,
             ..Kernel::default()
         }
-    }
-
-    /// How messages refer to a node of the operators' plan.
-    pub(crate) fn label(&self, id: NodeId) -> String {
-        let group = &self.groups[id.index()];
-        let node = || format!("node {}", group.nodes[0].0);
-        group
-            .operator
-            .map_or_else(node, |it| self.operators[it].to_string())
-    }
-
-    /// All the bytes that it is known to write, and whether that is all.
-    pub fn writes(&self) -> (Vec<Region>, bool) {
-        let (mut writes, mut is_all) = (Vec::new(), true);
-        for node in &self.plan.nodes {
-            is_all &= node
-                .kind
-                .each_access(|it| writes.extend(it.writes.then_some(it.region)));
-        }
-        for node in &self.graph.nodes {
-            node.kind
-                .each_access(|it| writes.extend(it.writes.then_some(it.region)));
-        }
-        (writes, is_all)
-    }
-
-    /// Whether a kernel of it waits for other processes, which must then launch it as often.
-    pub fn has_collectives(&self) -> bool {
-        (self.graph.nodes.iter())
-            .any(|node| matches!(&node.kind, Kind::Kernel(it) if it.name.contains("nccl")))
     }
 }
 

@@ -31,6 +31,11 @@ class _Rendered:
     def fragment(self) -> str:
         return self.texts["fragment"]
 
+    def saved(self) -> str:
+        if "saved" not in self.texts:
+            raise invalid("this report was pickled by a release that could not save one", "make it again")
+        return self.texts["saved"]
+
     def page(self, title: str) -> str:
         return _native.page_of(self.fragment(), title)
 
@@ -70,8 +75,14 @@ class Report:
         """A whole page that draws the graph before and after. It has no script and loads nothing."""
         return self._native.page(title)
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes it all to a file that `inspect` and `graphfuse inspect` open, with or without a GPU."""
+        _native.write_whole(os.fspath(path), self._native.saved())
+
     def __getstate__(self) -> dict[str, Any]:
-        texts = {name: getattr(self._native, name)() for name in ("text", "json", "fragment")}
+        if isinstance(self._native, _Rendered):
+            return self.__dict__
+        texts = {name: getattr(self._native, name)() for name in ("text", "json", "fragment", "saved")}
         return self.__dict__ | {"_native": _Rendered(texts)}
 
     def __repr__(self) -> str:
@@ -102,8 +113,8 @@ def optimize(graph: Any) -> Report:
 def inspect(graph: Any) -> Report:
     """Reports what `optimize` would do, and changes nothing.
 
-    `graph` is what `optimize` takes, a `cupy.cuda.Graph`, or the path of a plan file or a driver's DOT dump. A file
-    needs no GPU.
+    `graph` is what `optimize` takes, a `cupy.cuda.Graph`, or the path of a plan file, a driver's DOT dump or a saved
+    report. A file needs no GPU.
     """
     if isinstance(graph, str | os.PathLike):
         os.stat(graph)

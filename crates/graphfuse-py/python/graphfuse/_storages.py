@@ -26,7 +26,7 @@ class Storages:
         states = {(array.owner._cdata, *array.storage[:2]) for array, _ in new if array.storage} - self._watched
         self._arrays += new
         self._watched |= states
-        if states and self._watch and (offsets := _field_offsets()):
+        if states and self._watch and (offsets := field_offsets()):
             self._watch.add([(own + at, value) for own, *fields in states for at, value in zip(offsets, fields)])
         elif states:
             self._watch = None
@@ -47,7 +47,7 @@ class Storages:
 
 
 @functools.cache
-def _field_offsets() -> tuple[int, int] | None:
+def field_offsets() -> tuple[int, int] | None:
     """Where PyTorch's C++ object for a storage keeps its address and its size, if a sample shows that."""
     sample = sys.modules["torch"].UntypedStorage(12345, device="cpu")
     words = list((ctypes.c_uint64 * 8).from_address(sample._cdata))

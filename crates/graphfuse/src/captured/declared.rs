@@ -60,6 +60,7 @@ impl Declared {
             nodes: Vec::new(),
             accesses: Ok(Accesses::new(regions(reads), regions(writes))),
             exact: None,
+            gapped: Vec::new(),
         });
         Ok(())
     }

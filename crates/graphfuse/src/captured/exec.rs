@@ -6,17 +6,19 @@ use std::fmt;
 use std::sync::Arc;
 
 use graphfuse_plan::graph::NodePath;
+use graphfuse_plan::profile::{Source, with_before};
 use graphfuse_sys as sys;
 
 use super::contexts::Contexts;
 use super::following::{Follower, Updates};
 use super::read::read;
 use super::rewiring::Rewiring;
+use super::stamps;
 use crate::device::{Gpu, LastStream, Retiring};
-use crate::driver::{Graph, Node, Operation, RawParams};
+use crate::driver::{Graph, Instance, Node, Operation, RawParams};
 use crate::memory::Held;
 use crate::transfer::{Checker, Command};
-use crate::{Device, Entry, Error, ErrorKind, Report, Result, Stream};
+use crate::{Device, Entry, Error, ErrorKind, Profile, Report, Result, Stream};
 
 /// An optimised instance of a [`CapturedGraph`](crate::CapturedGraph), updated through the `CUgraphNode` handles of that
 /// graph and its children, whether or not their nodes were fused.
@@ -82,6 +84,55 @@ impl CapturedExec {
     /// What the graph holds as it is now, and what was made of it.
     pub fn report(&mut self) -> Result<Report> {
         self.settle().map(|(follower, _)| follower.report())
+    }
+
+    /// Times each node. **It launches the graph 24 times** on the default stream, and waits for that.
+    ///
+    /// Half of those are of the graph as given, if it has been rewritten and no node is disabled.
+    pub fn profile(&mut self) -> Result<Profile> {
+        if !self.updates.can_clone {
+            return Err(Error::invalid(
+                "the graph cannot be profiled, since the driver cannot clone it",
+                "profile it without its allocation and conditional nodes",
+            ));
+        }
+        let (gpu, stream) = (self.gpu, self.device.default_stream()?);
+        let stream = stream.on_gpu_of(&self.device)?.expect("it is no CPU");
+        // The instance in use stays as it is. Its clone lacks the updates, so this takes a new one.
+        let updates = Some(&self.updates).filter(|it| !it.disabled.is_empty());
+        let mut follower = Retiring::new(
+            gpu,
+            Follower::new(gpu, &mut self.original, self.flags, updates)?,
+        );
+        let (after, is_rewritten) = follower
+            .clone_mut()
+            .ok_or_else(|| Error::other("the driver did not clone the graph"))?;
+        let mut before = None;
+        if is_rewritten && updates.is_none() {
+            let clone = before.insert(self.original.try_clone(&gpu.context.enter_relaxed()?)?);
+            clone.mirror(&mut self.original)?;
+        }
+
+        let mut disabled = Vec::from_iter(self.updates.disabled.iter().copied());
+        disabled.retain(|&node| {
+            self.original
+                .node_type(node)
+                .is_ok_and(|it| it == sys::CU_GRAPH_NODE_TYPE_KERNEL)
+        });
+        let held: Held = self.memory.values().flat_map(Held::all).cloned().collect();
+        let launches = stamps::LAUNCHES >> u32::from(before.is_some());
+        let mut profile = |graph: &mut Graph| {
+            let source = |node| Source {
+                node: self.paths.get(&node).map(|it| it.node),
+                ..Source::default()
+            };
+            let mut run = |it: &mut Instance| {
+                stamps::run_on(stream, &mut self.last, it, held.lock_for(false)?)
+            };
+            stamps::profile(gpu, graph, (source, &disabled), launches, &mut run)
+        };
+        let before = before.as_mut().map(&mut profile).transpose()?;
+        Ok(with_before(profile(after)?, before))
     }
 
     /// How often the graph has been instantiated: once, unless updates called for more.

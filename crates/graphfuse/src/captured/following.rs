@@ -114,6 +114,11 @@ impl Follower {
         &self.reading.contexts
     }
 
+    /// The graph that was instantiated, unless that is the original, and whether it has been rewritten.
+    pub fn clone_mut(&mut self) -> Option<(&mut Graph, bool)> {
+        Some((self.clone.as_mut()?, self.decision.optimised.changed()))
+    }
+
     pub fn report(&self) -> Report {
         self.decision.report(self.reading.input.clone())
     }

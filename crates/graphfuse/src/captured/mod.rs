@@ -12,6 +12,7 @@ mod read;
 mod rewiring;
 mod rewrite;
 mod snapshot;
+pub(crate) mod stamps;
 mod tuner;
 mod wired;
 

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use graphfuse_plan::Region;
 use graphfuse_plan::graph::Place;
 use graphfuse_plan::input::Input;
+use graphfuse_plan::profile::with_before;
 use graphfuse_plan::report::{Timing, explain_trace};
 use graphfuse_plan::schedule::{
     self, Candidate, Operator, Race, Runner, Trace, Turn, Verification, Wiring,
@@ -13,9 +14,10 @@ use rangemap::RangeSet;
 
 use super::read::Reading;
 use super::snapshot::{Contents, Snapshot};
+use super::stamps;
 use super::wired::{Pristine, Wired};
 use crate::driver::Graph;
-use crate::{Device, Error, ErrorKind, Report, Result};
+use crate::{Device, Error, ErrorKind, Profile, Report, Result};
 
 pub(super) struct Rewiring {
     pub pristine: Pristine,
@@ -26,6 +28,8 @@ pub(super) struct Rewiring {
     /// As in a [`Race`]: 0 for the original, or one more than a candidate's index. `None` after a failed edit.
     pub entrant: Option<usize>,
     pub timing: Timing,
+    /// The latest, with its entrant.
+    profile: Option<(usize, Profile)>,
 }
 
 impl Rewiring {
@@ -89,6 +93,7 @@ impl Rewiring {
             candidates: Vec::new(),
             entrant: Some(0),
             timing: Timing::Guessed,
+            profile: None,
         })
     }
 
@@ -108,7 +113,10 @@ impl Rewiring {
         }
         let mut wire = |entrant| {
             let wiring = self.wiring(entrant);
-            let outcome = self.wired.rewire(graph, &mut self.pristine, &wiring);
+            let outcome = self
+                .wired
+                .rewire(graph, &mut self.pristine, &wiring)
+                .map(drop);
             self.entrant = outcome.is_ok().then_some(entrant);
             outcome
         };
@@ -120,26 +128,68 @@ impl Rewiring {
     }
 
     pub fn report(&self, entrant: usize) -> Report {
-        explain_trace(
+        let report = explain_trace(
             self.findings.clone(),
             &self.pristine.trace,
             self.candidate(entrant),
             self.timing,
-        )
+        );
+        match &self.profile {
+            Some((profiled, profile)) if *profiled == entrant => report.with_profile(profile),
+            _ => report,
+        }
+    }
+
+    /// What a run may write. `memory` holds whatever the barriers do.
+    fn writes(&self, memory: &[Region]) -> Vec<Region> {
+        let (mut writes, is_all) = self.pristine.trace.writes();
+        writes.extend(memory.iter().filter(|_| !is_all));
+        writes
+    }
+
+    /// Profiles clones of the original and of `entrant`.
+    pub fn profile(&mut self, entrant: usize, memory: &[Region]) -> Result<Profile> {
+        let (gpu, sources, is_rewired) = (
+            self.pristine.gpu,
+            self.pristine.trace.sources(),
+            self.candidate(entrant).is_some(),
+        );
+        let profile = Snapshot::during(gpu, &self.writes(memory), |snapshot| {
+            let mut profile = |entrant| {
+                let wiring = self.wiring(entrant);
+                let (mut graph, runs) = self.pristine.wired(&wiring)?;
+                let origins = runs.into_iter().zip(wiring.origins);
+                let origins: HashMap<_, _> = origins
+                    .flat_map(|(run, it)| run.into_iter().map(move |node| (node, it)))
+                    .collect();
+                let (source, launches) = (
+                    |node| sources(origins[&node]),
+                    stamps::LAUNCHES >> u32::from(is_rewired),
+                );
+                stamps::profile(gpu, &mut graph, (source, &[]), launches, &mut |it| {
+                    snapshot.run(it)
+                })
+            };
+            let before = is_rewired.then(|| profile(0)).transpose()?;
+            Ok(with_before(profile(entrant)?, before))
+        })?;
+        self.pristine
+            .trace
+            .set_times(profile.before().unwrap_or(&profile));
+        self.profile = Some((entrant, profile.clone()));
+        Ok(profile)
     }
 
     /// Races clones, and gives the winner. `memory` holds whatever the barriers may write.
     pub fn race(&mut self, memory: &[Region]) -> Result<usize> {
         let (mut race, mut instances) = (Race::new(self.candidates.len()), HashMap::new());
-        let (mut writes, is_all) = self.pristine.trace.writes();
-        writes.extend(memory.iter().filter(|_| !is_all));
         if !self.candidates.is_empty() {
-            Snapshot::during(self.pristine.gpu, &writes, |snapshot| {
+            Snapshot::during(self.pristine.gpu, &self.writes(memory), |snapshot| {
                 while let Turn::Launch(entrant) = race.turn() {
                     let mut instance = match instances.remove(&entrant) {
                         Some(instance) => instance,
                         None => {
-                            snapshot.instantiate(self.pristine.wired(&self.wiring(entrant))?)?
+                            snapshot.instantiate(self.pristine.wired(&self.wiring(entrant))?.0)?
                         }
                     };
                     race.start();
@@ -201,7 +251,7 @@ impl Runner for Clones<'_> {
     fn expect(&mut self, wiring: &Wiring) -> Result<()> {
         self.expected = None;
         self.snapshot
-            .run(&mut self.snapshot.instantiate(self.pristine.wired(wiring)?)?)?;
+            .run(&mut self.snapshot.instantiate(self.pristine.wired(wiring)?.0)?)?;
         self.expected = Some(self.snapshot.contents()?);
         Ok(())
     }
@@ -213,7 +263,7 @@ impl Runner for Clones<'_> {
         );
         let ignored = if with_freed { &nothing } else { &self.freed };
         let (mut instance, mut differs) = (
-            self.snapshot.instantiate(self.pristine.wired(wiring)?)?,
+            self.snapshot.instantiate(self.pristine.wired(wiring)?.0)?,
             false,
         );
         for run in 0..runs {

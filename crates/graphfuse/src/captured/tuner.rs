@@ -14,7 +14,7 @@ use super::read::read;
 use super::rewiring::Rewiring;
 use crate::driver::{Graph, KernelCache};
 use crate::mutex::Owner;
-use crate::{Error, Event, Report, Result, Stream};
+use crate::{Error, Event, Profile, Report, Result, Stream};
 
 /// How long a replay waits for one earlier replay's time. That one may be waiting for the host.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -252,6 +252,22 @@ impl Tuner {
     /// What the graph holds, and what was made of it.
     pub fn report(&self) -> Report {
         self.rewiring.report(self.favourite())
+    }
+
+    /// Times each node in clones of the graph, and leaves the allocator's memory as it was.
+    pub fn profile(&mut self, allocator: &Allocator) -> Result<Profile> {
+        self.refuse_if_edited()?;
+        self.rewiring.profile(self.favourite(), &allocator.segments)
+    }
+
+    /// A message for each two operators that race.
+    pub fn races(&self) -> Vec<String> {
+        graphfuse_plan::report::race_warnings(&self.rewiring.pristine.trace)
+    }
+
+    /// The blocks that kernels point into, though no operator names them.
+    pub fn workspaces(&self) -> &[Region] {
+        &self.workspaces
     }
 
     /// The trace, as tests read it.

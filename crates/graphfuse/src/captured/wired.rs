@@ -42,12 +42,12 @@ pub(super) struct Wired {
 }
 
 impl Pristine {
-    /// A graph of its own with this wiring.
-    pub fn wired(&mut self, wiring: &Wiring) -> Result<Graph> {
+    /// A graph of its own with this wiring, and its nodes for each of the wiring's.
+    pub fn wired(&mut self, wiring: &Wiring) -> Result<(Graph, Vec<Vec<Node>>)> {
         let mut clone = self.graph.try_clone(&self.gpu.context.enter_relaxed()?)?;
         clone.mirror(&mut self.graph)?;
-        Wired::new(&clone, self).rewire(&mut clone, self, wiring)?;
-        Ok(clone)
+        let runs = Wired::new(&clone, self).rewire(&mut clone, self, wiring)?;
+        Ok((clone, runs))
     }
 }
 
@@ -128,7 +128,7 @@ impl Wired {
         graph: &mut Graph,
         pristine: &mut Pristine,
         wiring: &Wiring,
-    ) -> Result<()> {
+    ) -> Result<Vec<Vec<Node>>> {
         let (named, old_edges) = self.list(graph)?.ok_or_else(|| {
             Error::invalid(
                 "the graph's nodes have been changed",
@@ -199,6 +199,7 @@ impl Wired {
             .collect();
         edges
             .into_iter()
-            .try_for_each(|edge| editor.connect(body, edge))
+            .try_for_each(|edge| editor.connect(body, edge))?;
+        Ok(runs)
     }
 }

@@ -51,6 +51,27 @@ impl Runner {
         outcome
     }
 
+    /// Gives the microseconds of each outermost node.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run).
+    pub unsafe fn run_timed(&mut self, view: View<'_>) -> Result<Vec<f64>> {
+        let mut times = vec![0.0; view.plan.nodes.len()];
+        let outcome = order::topological(view.plan)
+            .expect("cycles are refused")
+            .into_iter()
+            .try_for_each(|id| {
+                let began = std::time::Instant::now();
+                // SAFETY: the caller has locked the graph's memory, and the order keeps each use of scratch
+                // memory inside its life.
+                unsafe { self.node(view, id) }.map_err(|error| view.blame(id, error))?;
+                times[id.index()] = began.elapsed().as_secs_f64() * 1e6;
+                Ok(())
+            });
+        self.allocated.clear();
+        outcome.map(|()| times)
+    }
+
     /// # Safety
     /// The memory that the view uses must be locked, or allocated by this.
     unsafe fn level(&mut self, view: View<'_>) -> Result<()> {

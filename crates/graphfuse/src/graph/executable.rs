@@ -140,7 +140,7 @@ impl Executable {
 }
 
 #[cold]
-fn host_memory(level: &Level) -> Held {
+pub(super) fn host_memory(level: &Level) -> Held {
     let mut uses = Vec::new();
     level.each_use(&mut |it: &Use| uses.extend(it.allocation.is_host_memory().then(|| it.clone())));
     uses.into_iter().collect()

@@ -13,6 +13,7 @@ mod mem_op;
 mod nesting;
 mod new_node;
 mod order;
+mod profile;
 mod raw;
 mod scratch;
 mod update;

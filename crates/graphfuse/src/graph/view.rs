@@ -2,6 +2,7 @@
 
 use graphfuse_plan::graph::{Label, Node as PlanNode};
 use graphfuse_plan::optimise::{Map, Optimised, Origin};
+use graphfuse_plan::profile::Source;
 use graphfuse_plan::{NodeId, Plan};
 
 use super::level::{Item, Level};
@@ -52,6 +53,15 @@ impl<'a> View<'a> {
         let mut all = self.level.infers_order;
         (self.level).each_inner(&mut Vec::new(), &mut |inner, _| all &= inner.infers_order);
         all
+    }
+
+    /// What a profile calls the node.
+    pub fn source(&self, id: NodeId) -> Source {
+        Source {
+            name: self.plan[id].name.as_deref().map(Into::into),
+            line: String::new(),
+            node: self.origin(id),
+        }
     }
 
     /// Says which of the user's nodes the error is about.

@@ -50,6 +50,7 @@ const MODULES: &[&[Test]] = &[
     graphs::nodes::TESTS,
     graphs::observers::TESTS,
     graphs::order::TESTS,
+    graphs::profiles::TESTS,
     graphs::random::TESTS,
     graphs::relaunches::TESTS,
     graphs::updates::TESTS,

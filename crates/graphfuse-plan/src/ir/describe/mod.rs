@@ -139,3 +139,12 @@ fn memory(place: Place) -> String {
         Place::Unknown => "unknown memory".into(),
     }
 }
+
+/// `2.4 µs`, `238 µs`, `12.5 ms`.
+pub(crate) fn micros(micros: f64) -> String {
+    match micros {
+        ..99.95 => format!("{micros:.1} µs"),
+        ..9999.5 => format!("{micros:.0} µs"),
+        _ => format!("{:.1} ms", micros / 1000.0),
+    }
+}

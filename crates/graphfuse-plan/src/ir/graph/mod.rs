@@ -11,6 +11,8 @@ mod kind;
 use std::fmt;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 pub use kind::{
     Access, Accesses, Attributes, Batch, Condition, Conditional, Kernel, Kind, Opaque, Place,
     Transfer,
@@ -21,7 +23,7 @@ pub use kind::{
 pub const MAX_DEPTH: usize = 64;
 
 /// A node's index in the [`Plan`] that directly holds it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct NodeId(pub u32);
 
 impl NodeId {
@@ -33,7 +35,7 @@ impl NodeId {
 }
 
 /// A node at any depth of a plan.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct NodePath {
     /// The way in, outermost first: a node, and an index into its [`Kind::bodies`].
     pub within: Vec<(NodeId, u32)>,
@@ -73,7 +75,10 @@ impl From<Kind> for Node {
 }
 
 /// The driver's `CUgraphEdgeData`. All zeros is an ordinary edge.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+#[serde(from = "[u8; 3]", into = "[u8; 3]")]
 pub struct EdgeData {
     /// When the first node counts as done: 0 on completion, 1 at its programmatic trigger, 2 once
     /// all its blocks have begun.
@@ -82,6 +87,22 @@ pub struct EdgeData {
     pub to_port: u8,
     /// The `CUgraphDependencyType`: 0 is a full dependency, 1 a programmatic one.
     pub kind: u8,
+}
+
+impl From<[u8; 3]> for EdgeData {
+    fn from([from_port, to_port, kind]: [u8; 3]) -> Self {
+        Self {
+            from_port,
+            to_port,
+            kind,
+        }
+    }
+}
+
+impl From<EdgeData> for [u8; 3] {
+    fn from(it: EdgeData) -> Self {
+        [it.from_port, it.to_port, it.kind]
+    }
 }
 
 impl EdgeData {

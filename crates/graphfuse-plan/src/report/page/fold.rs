@@ -15,6 +15,8 @@ pub(super) struct Row {
     /// For each run in the row: its first node, and how many it holds in one repeat or in all branches.
     pub runs: Vec<(NodeId, usize)>,
     pub shape: Shape,
+    /// The number of nodes in each branch, if there are several.
+    pub branches: Vec<usize>,
     /// The rows that this one waits for, which all come before it.
     pub after: Vec<usize>,
 }
@@ -87,6 +89,7 @@ pub(super) fn fold<C: Copy + Eq + std::hash::Hash>(
             }
             row.nodes.extend(chain);
         }
+        row.branches.extend(chains.iter().map(Vec::len));
         rows.push(row);
     }
 
@@ -136,6 +139,7 @@ fn row(runs: &[&[NodeId]], period: usize, shape: Shape) -> Row {
             .map(|run| (run[0], run.len()))
             .collect(),
         shape,
+        branches: Vec::new(),
         after: Vec::new(),
     }
 }

@@ -3,8 +3,13 @@
 mod draw;
 mod fold;
 mod gutters;
+mod outline;
+mod repeats;
+mod timeline;
 
+use std::collections::{BTreeSet, HashSet};
 use std::fmt::{self, Write};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use html_escape::encode_double_quoted_attribute as escaped;
 
@@ -19,6 +24,9 @@ const PAGE_STYLE: &str = "html { color-scheme: light dark; } \
     body { max-width: 1400px; margin: 0 auto; padding: 28px 24px 60px; }";
 /// The most bars in the strip that shows a whole graph.
 const STRIP_BARS: usize = 1_000;
+/// The most nodes that are listed under one note.
+const MAX_MENTIONS: usize = 200;
+const KEY: &str = r#"<p class="gf-key gf-soft">Order runs downwards along the lines, and ▸ unfolds a row. <span class="gf-chip gf-kind gf-changed">rewritten</span> <span class="gf-chip gf-kind gf-gone">dropped</span> <span class="gf-chip gf-kind gf-warned">has a warning</span></p>"#;
 
 pub(super) fn page(out: &mut String, report: &Report, title: &str) -> fmt::Result {
     framed(out, title, |out| body(out, report))
@@ -70,40 +78,70 @@ fn body(out: &mut String, report: &Report) -> fmt::Result {
         escaped(&headline),
         escaped(&reason)
     )?;
+
+    // Several reports may share a notebook, so their anchors must differ.
+    let prefix = format!(
+        "gf-{:08x}-",
+        BuildHasherDefault::<DefaultHasher>::default().hash_one(report.to_string()) as u32
+    );
+    let sections = Vec::from_iter(report.sections().map(|it| (note::abridged(it.notes), it)));
+    let shown = sections.iter().flat_map(|it| &it.0);
+    let mut mentioned = Some(HashSet::from_iter(
+        shown
+            .flat_map(|it| it.nodes.iter().take(MAX_MENTIONS))
+            .map(|&it| it.clone()),
+    ));
+    let (sides, place) = (report.sides(), |address| report.memory.place(address));
+    let (mut drawings, mut graphs) = (Vec::new(), Vec::new());
+    for (_, side) in &sides {
+        let mut drawing = Drawing::new(
+            side,
+            &place,
+            (&prefix, mentioned.take().unwrap_or_default()),
+        );
+        drawing.graph()?;
+        graphs.push(std::mem::take(&mut drawing.out));
+        drawings.push(drawing);
+    }
+    let (warnings, others) = sections.split_at(usize::from(!report.warnings.is_empty()));
+    warnings
+        .iter()
+        .try_for_each(|it| section(out, &it.1, &it.0, &mut drawings[0]))?;
+
     out.push_str(r#"<dl class="gf-figures">"#);
     for (name, value) in report.figures() {
         write!(out, "<div><dt>{name}</dt><dd>{value}</dd></div>")?;
     }
     out.push_str("</dl>\n");
-
-    let sides = report.sides();
-    let room = report.nodes().max(report.nodes_after());
-    out.push_str(r#"<div class="gf-strips">"#);
-    for (name, side) in &sides {
-        write!(out, "<small>{name}</small>")?;
-        strip(out, side, room)?;
-    }
-    out.push_str("</div>\n");
-
-    for Section {
-        key,
-        heading,
-        notes,
-    } in report.sections()
-    {
-        write!(out, r#"<h2>{heading}</h2><ul class="gf-notes gf-{key}">"#)?;
-        for (message, help) in note::abridged(notes) {
-            write!(out, "<li>{}", escaped(&message))?;
-            if let Some(help) = help {
-                write!(out, "<small>{}</small>", escaped(help))?;
-            }
-            out.push_str("</li>");
+    if let Some(profile) = &report.profile {
+        timeline::timelines(out, profile)?;
+    } else {
+        out.push_str(r#"<div class="gf-strips">"#);
+        for (name, side) in &sides {
+            write!(out, "<small>{name}</small>")?;
+            strip(out, side, report.nodes().max(report.nodes_after()))?;
         }
-        out.push_str("</ul>\n");
+        out.push_str("</div>\n");
     }
+    write!(out, r#"<p class="gf-key">"#)?;
+    let kinds = sides
+        .iter()
+        .flat_map(|it| words::by_count(&it.1.totals.kinds))
+        .map(|it| it.0);
+    for kind in BTreeSet::from_iter(kinds.filter(|_| report.profile.is_none())) {
+        write!(
+            out,
+            r#"<small class="gf-chip gf-kind gf-{kind}">{}</small> "#,
+            words::noun(kind)
+        )?;
+    }
+    out.push_str("</p>");
+    others
+        .iter()
+        .try_for_each(|it| section(out, &it.1, &it.0, &mut drawings[0]))?;
 
-    out.push_str(r#"<div class="gf-sides">"#);
-    for (name, side) in sides {
+    write!(out, r#"{KEY}<div class="gf-sides">"#)?;
+    for ((name, side), graph) in sides.iter().zip(graphs) {
         write!(out, "<section><h2>{name} ")?;
         for (kind, count) in words::by_count(&side.totals.kinds) {
             let text = words::counted(count, words::noun(kind));
@@ -112,14 +150,49 @@ fn body(out: &mut String, report: &Report) -> fmt::Result {
                 r#"<small class="gf-chip gf-kind gf-{kind}">{text}</small> "#
             )?;
         }
-        out.push_str("</h2>");
-        Drawing::draw(out, side, &|address| report.memory.place(address))?;
-        out.push_str("</section>\n");
+        writeln!(out, "</h2>{graph}</section>")?;
     }
-    out.write_str(
-        "</div><p class=\"gf-key gf-soft\">Order runs downwards along the lines. Click ▸ to unfold a row. \
-        An outlined node is rewritten, one struck through is dropped, and a red ring marks a warning.</p>\n",
-    )
+    out.write_str("</div>\n")
+}
+
+fn section(
+    out: &mut String,
+    Section { key, heading, .. }: &Section<'_>,
+    notes: &[note::Shown<'_>],
+    given: &mut Drawing<'_>,
+) -> fmt::Result {
+    write!(out, r#"<h2>{heading}</h2><ul class="gf-notes gf-{key}">"#)?;
+    for note::Shown {
+        message,
+        help,
+        nodes,
+    } in notes
+    {
+        write!(out, "<li>{}", escaped(message))?;
+        help.iter()
+            .try_for_each(|help| write!(out, "<small>{}</small>", escaped(help)))?;
+        if !nodes.is_empty() {
+            nodes
+                .iter()
+                .take(MAX_MENTIONS)
+                .try_for_each(|it| given.mention(it))?;
+            let first = if nodes.len() > MAX_MENTIONS {
+                format!("the first {MAX_MENTIONS} of ")
+            } else {
+                String::new()
+            };
+            let (count, lines) = (
+                words::counted(nodes.len(), "node"),
+                std::mem::take(&mut given.out),
+            );
+            write!(
+                out,
+                r#"<details><summary class="gf-line gf-soft">{first}{count}</summary><div class="gf-members">{lines}</div></details>"#
+            )?;
+        }
+        out.push_str("</li>");
+    }
+    out.write_str("</ul>\n")
 }
 
 /// Every node as a bar in the order of running, on a scale that has room for `room` nodes.

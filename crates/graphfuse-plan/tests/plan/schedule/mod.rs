@@ -60,6 +60,7 @@ impl Program {
             nodes,
             accesses: Ok(Accesses::new(reads, writes)),
             exact: None,
+            gapped: Vec::new(),
         });
         self.operators.last_mut().unwrap()
     }

@@ -4,9 +4,11 @@ Write `graphfuse.torch.CUDAGraph()` where you had `torch.cuda.CUDAGraph()`, or c
 that other code makes. The kernels and the bytes stay the same.
 """
 
+from ._borrowed import StaleMemoryError
 from ._enable import enable
 from ._graph import CUDAGraph, Verification
 from ._hooks import accesses
+from ._profile import Profile
 from ._schemas import declare
 
-__all__ = ["CUDAGraph", "Verification", "accesses", "declare", "enable"]
+__all__ = ["CUDAGraph", "Profile", "StaleMemoryError", "Verification", "accesses", "declare", "enable"]

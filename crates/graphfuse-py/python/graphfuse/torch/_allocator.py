@@ -60,8 +60,7 @@ class History:
         self._stamp(f"{_STAMP}{now}")
         return now - self._start
 
-    def read(self) -> Allocator:
-        snapshot = torch.cuda.memory._snapshot()
+    def read(self, snapshot: dict[str, Any]) -> Allocator:
         allocator, now, is_whole = read_allocator(self._device, snapshot), 0, self._is_ours
         for entry in snapshot["device_traces"][self._device]:
             if (stamp := entry["user_metadata"]).startswith(_STAMP):

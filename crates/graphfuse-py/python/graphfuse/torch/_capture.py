@@ -1,18 +1,23 @@
-"""Tracing one capture, from its beginning to a tuner."""
+"""Tracing one capture, from its beginning to a tuner and a guard."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
+import threading
 
 import torch
 
 from .. import _native
 from .._streams import Streams
 from ._allocator import History, large_pool
+from ._borrowed import Borrowed, Segments
+from ._guard import Guard
 from ._holding import Holder
 from ._hooks import tracing
-from ._tracer import Tracer
+from ._lines import current_line
+from ._neighbours import Member, workspaces
+from ._tracer import Tracer, explained
 
 
 def current_stream(device: int) -> _native.Stream:
@@ -24,16 +29,19 @@ def current_stream(device: int) -> _native.Stream:
 class Capture:
     """It is made before the stream's capture begins, and must be closed."""
 
-    def __init__(self, extra_memory: int | None) -> None:
+    def __init__(self, extra_memory: int | None, check_memory: bool, pool: tuple[int, ...] | None) -> None:
         self.device = device = torch.cuda.current_device()
         self._stream, self._nodes = current_stream(device), 0
         self._collected = False
         self._holder = Holder(extra_memory, lambda: large_pool(device))
         self._hooks = contextlib.ExitStack()
+        self._line = current_line(threading.get_ident())
+        borrowed = Borrowed(Segments(torch.cuda.memory_snapshot()), pool) if check_memory else None
         self._history = History(device)
         self._tracer = Tracer(
             torch.device("cuda", device), self._stream.captured_nodes, self._history.tick, self._holder
         )
+        self._tracer.borrowed = borrowed
 
     def begin(self) -> None:
         # Tracing makes many objects. A collection that they set off could destroy a graph, which ends the capture.
@@ -48,10 +56,21 @@ class Capture:
         self._holder.release()
         self._nodes = self._tracer.guarded(self._stream.captured_nodes)
 
-    def tuner(self, handle: int) -> _native.Tuner:
+    def finish(self, handle: int, pool: tuple[int, ...]) -> tuple[_native.Tuner | str, Guard | None]:
+        """Gives the reason in place of a tuner, if the graph cannot be rewired. It can still be guarded then."""
         if self._tracer.failure:
-            raise RuntimeError(self._tracer.failure)
-        return _native.Tuner(handle, self.device, self._tracer.finish(self._nodes), self._history.read())
+            return self._tracer.failure, None
+        snapshot = torch.cuda.memory._snapshot()
+        allocator = self._history.read(snapshot)
+        tuner: _native.Tuner | str
+        try:
+            tuner = _native.Tuner(handle, self.device, self._tracer.finish(self._nodes), allocator)
+        except Exception as error:
+            tuner = explained(error)
+        if not (borrowed := self._tracer.borrowed):
+            return tuner, None
+        used = workspaces(snapshot["segments"], [] if isinstance(tuner, str) else tuner.workspaces())
+        return tuner, Guard(borrowed, Member(pool, self._line, allocator, borrowed.shared), used)
 
     def close(self) -> None:
         self._hooks.close()

@@ -10,16 +10,17 @@ import torch
 from ._graph import CUDAGraph, checked_bytes
 
 
-def enable(*, extra_memory: int | None = None) -> contextlib.ExitStack:
+def enable(*, extra_memory: int | None = None, check_memory: bool = True) -> contextlib.ExitStack:
     """Makes `torch.cuda.CUDAGraph` graphfuse's class, from now on or, in a `with`, until the block ends.
 
     It also keeps `torch.compile` from giving one temporary's memory to the next, which would tie their kernels
-    together. So call it before compiling. `extra_memory` is the default for that of `CUDAGraph`.
+    together. So call it before compiling. The arguments are the defaults for those of `CUDAGraph`.
     """
     import torch._inductor.config as inductor
 
     changes: list[tuple[Any, str, object]] = [
         (CUDAGraph, "_default_extra_memory", checked_bytes(extra_memory)),
+        (CUDAGraph, "_default_check_memory", bool(check_memory)),
         (torch.cuda, "CUDAGraph", CUDAGraph),
         (torch.cuda.graphs, "CUDAGraph", CUDAGraph),
     ]

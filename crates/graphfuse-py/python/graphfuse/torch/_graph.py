@@ -17,7 +17,9 @@ from .._errors import invalid, type_name, wrong_type
 from .._graphs import Report
 from ._allocator import read_allocator
 from ._capture import Capture, current_stream
+from ._guard import Guard
 from ._hooks import prepare
+from ._profile import Profile
 from ._tracer import explained
 
 _Theirs: Any = torch.cuda.CUDAGraph
@@ -57,18 +59,34 @@ class CUDAGraph(_Theirs):  # type: ignore[misc]
 
     `extra_memory` is the bytes by which the graph's pool may grow, so that temporaries stay apart. The default is
     32 MiB.
+
+    It holds the tensors that it uses, and `replay` raises `StaleMemoryError` once the program has dropped, replaced or
+    moved one. `check_memory=False` turns both off.
     """
 
     _replaced: ClassVar[type] = _Theirs
     _default_extra_memory: ClassVar[int | None] = None
+    _default_check_memory: ClassVar[bool] = True
 
-    def __new__(cls, keep_graph: bool = False, *, extra_memory: int | None = None) -> Any:
+    def __new__(
+        cls, keep_graph: bool = False, *, extra_memory: int | None = None, check_memory: bool | None = None
+    ) -> Any:
         return super().__new__(cls, *[True] * _CAN_KEEP)
 
-    def __init__(self, keep_graph: bool = False, *, extra_memory: int | None = None) -> None:
+    def __init__(
+        self, keep_graph: bool = False, *, extra_memory: int | None = None, check_memory: bool | None = None
+    ) -> None:
         self._extra_memory = self._default_extra_memory if extra_memory is None else checked_bytes(extra_memory)
         super().__init__(*[True] * _CAN_KEEP)
         self._keeps_graph = bool(keep_graph)
+        if check_memory is None:
+            # torch.compile checks its inputs' addresses itself, and counts on getting freed ones again.
+            is_compilers = (
+                sys._getframe(1).f_globals.get("__name__", "").startswith(("torch._inductor", "torch._dynamo"))
+            )
+            check_memory = self._default_check_memory and not is_compilers
+        self._checks_memory = bool(check_memory)
+        self._guard: Guard | None = None
         self._capture: Capture | None = None
         self._failure: str | None = None
         self._tuner: _native.Tuner | None = None
@@ -83,7 +101,7 @@ class CUDAGraph(_Theirs):  # type: ignore[misc]
         try:
             if not _CAN_KEEP:
                 raise AttributeError("raw_cuda_graph")
-            capture = Capture(self._extra_memory)
+            capture = Capture(self._extra_memory, self._checks_memory, args[0] if args else kwargs.get("pool"))
         except Exception as error:
             failure = explained(error)
         try:
@@ -93,7 +111,7 @@ class CUDAGraph(_Theirs):  # type: ignore[misc]
                 capture.close()
             raise
         self._tuner, self._is_tuning, self._has_ended, self._has_warned = None, False, False, False
-        self._capture, self._failure = capture, failure
+        self._capture, self._failure, self._guard = capture, failure, None
         try:
             if capture:
                 capture.begin()
@@ -111,8 +129,11 @@ class CUDAGraph(_Theirs):  # type: ignore[misc]
             failure, self._failure = self._failure, None
             try:
                 if capture and not failure:
-                    self._device, self._tuner = capture.device, capture.tuner(super().raw_cuda_graph())
-                    self._is_tuning = self._tuner.is_tuning()
+                    tuner, self._guard = capture.finish(super().raw_cuda_graph(), tuple(self.pool()))
+                    if isinstance(tuner, str):
+                        failure = tuner
+                    else:
+                        self._device, self._tuner, self._is_tuning = capture.device, tuner, tuner.is_tuning()
             except Exception as error:
                 failure = explained(error)
         finally:
@@ -122,9 +143,15 @@ class CUDAGraph(_Theirs):  # type: ignore[misc]
             super().instantiate()
         if failure:
             self._warn(failure)
+        if self._tuner and (races := self._tuner.races()):
+            more = f"\ngraph.report() lists {len(races) - 1} more" * (len(races) > 1)
+            _warn(f"graphfuse found a race in the captured step. {races[0]}{more}")
 
     def replay(self) -> None:
-        """As in PyTorch."""
+        """As in PyTorch, but it raises `StaleMemoryError` in place of a launch on memory that has been left behind."""
+        if guard := self._guard:
+            guard.check()
+            guard.member.note_replay()
         if self._is_tuning:
             self._timed_replay()
         else:
@@ -147,7 +174,7 @@ class CUDAGraph(_Theirs):  # type: ignore[misc]
 
     def reset(self) -> None:
         """As in PyTorch."""
-        self._tuner, self._is_tuning, self._has_ended = None, False, False
+        self._tuner, self._guard, self._is_tuning, self._has_ended = None, None, False, False
         if self._capture:
             self._capture.close()
             self._capture = None
@@ -166,13 +193,30 @@ class CUDAGraph(_Theirs):  # type: ignore[misc]
             self._tell(_native.Tuner.give_up)
         return int(super().raw_cuda_graph_exec())
 
+    def accept_dropped(self) -> None:
+        """Takes the tensors that have been dropped or replaced so far as constants, which the graph goes on holding."""
+        if self._guard:
+            self._guard.borrowed.accept_dropped()
+
+    def profile(self) -> Profile:
+        """Times each node, as captured and as rewired. **It runs the graph** 24 times, with the same care as `tune`.
+
+        `report` then ranks what to change. Replays afterwards are as fast as before.
+        """
+        if not (tuner := self._require_tuner("profile", runs=True)):
+            raise invalid("graphfuse has left this graph as PyTorch captured it", "mend what its warning said")
+        try:
+            return Profile(*tuner.profile(read_allocator(self._device)))
+        finally:
+            self._tell(lambda _: None)
+
     def tune(self) -> Report:
         """Chooses the layout now, so that no replay has to. **It runs the graph**, about 50 times.
 
         PyTorch's memory on the GPU and its random state are as they were afterwards. Whatever else a barrier does is
         done each time, and every rank must call this if the graph holds collectives.
         """
-        if self._require_tuner("tune"):
+        if self._require_tuner("tune", runs=True):
             self._tell(lambda tuner: tuner.tune(read_allocator(self._device)))
         return self.report()
 
@@ -182,7 +226,7 @@ class CUDAGraph(_Theirs):  # type: ignore[misc]
         From one state it runs the graph as captured, as rewired, and one operator at a time in other legal orders, and
         compares every byte of every live tensor. After a wrong edge it warns, and the graph runs as it was captured.
         """
-        if not (tuner := self._require_tuner("verify")):
+        if not (tuner := self._require_tuner("verify", runs=True)):
             return Verification("identical", (), "the graph runs as it was captured")
         try:
             verdict, operators, message = tuner.verify(read_allocator(self._device))
@@ -197,9 +241,11 @@ class CUDAGraph(_Theirs):  # type: ignore[misc]
         tuner = self._require_tuner("report")
         return Report(tuner.report() if tuner else _native.report_graph(super().raw_cuda_graph(), False))
 
-    def _require_tuner(self, method: str) -> _native.Tuner | None:
+    def _require_tuner(self, method: str, runs: bool = False) -> _native.Tuner | None:
         if not self._has_ended:
             raise invalid("the graph holds no finished capture", f"call {method} after the capture's block")
+        if runs and self._guard:
+            self._guard.check()
         return self._tuner
 
     def _require_kept(self, method: str) -> None:
@@ -228,10 +274,13 @@ class CUDAGraph(_Theirs):  # type: ignore[misc]
             super().instantiate()
 
     def _warn(self, why: str) -> None:
-        if self._has_warned:
-            return
-        self._has_warned = True
-        frame, level = sys._getframe(), 1
-        while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("graphfuse", "torch"):
-            frame, level = frame.f_back, level + 1
-        warnings.warn(f"graphfuse leaves this graph as PyTorch captured it: {why}", RuntimeWarning, stacklevel=level)
+        if not self._has_warned:
+            self._has_warned = True
+            _warn(f"graphfuse leaves this graph as PyTorch captured it: {why}")
+
+
+def _warn(message: str) -> None:
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("graphfuse", "torch"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, RuntimeWarning, stacklevel=level)

@@ -166,15 +166,15 @@ def _launching(describe: Callable[..., None]) -> Callable[..., Any]:
         start = tracer and tracer.start()
         result = original(kernel, *args, **kwargs)
         if tracer and start and (nodes := tracer.guarded(tracer.added, start)):
-            with _key().Plainly():
-                tracer.guarded(describe, tracer, start, nodes, kernel, args)
+            with _key().Plainly(), _key().Without(_key().set):
+                tracer.guarded(describe, tracer, start, nodes, kernel, (*args, *tensors_in([*kwargs.values()])))
         return result
 
     return run
 
 
 def _note_triton(tracer: Tracer, start: Start, nodes: tuple[int, int], kernel: Any, args: tuple[Any, ...]) -> None:
-    tracer.note(start, nodes, kernel.fn.__name__, ((), ()), OUTSIDE)
+    tracer.note(start, nodes, kernel.fn.__name__, (tensors_in(args), ()), OUTSIDE)
 
 
 def _note_inductor(tracer: Tracer, start: Start, nodes: tuple[int, int], kernel: Any, args: tuple[Any, ...]) -> None:
@@ -209,7 +209,7 @@ def accesses(*, reads: Any = (), writes: Any = (), name: str = "a declared block
     start = tracer and tracer.start()
     yield
     if tracer and start and (nodes := tracer.guarded(tracer.added, start)):
-        with _key().Plainly():
+        with _key().Plainly(), _key().Without(_key().set):
             tracer.guarded(tracer.note, start, nodes, str(name), tensors)
 
 

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ._borrowed import Borrowed
 from ._holding import Holder
 from ._lines import current_line
-from ._tensors import Span, Transfer, doubt_about, exported, is_ordinary, span
+from ._tensors import Side, Span, Transfer, doubt_about, exported, is_ordinary, span
 
 OUTSIDE = "PyTorch does not know what it touches"
 
@@ -24,6 +25,8 @@ class Operator:
     times: tuple[int, int] = (0, 0)
     reads: list[Span] = dataclasses.field(default_factory=list)
     writes: list[Span] = dataclasses.field(default_factory=list)
+    gapped: list[tuple[tuple[int, ...], int, Side]] = dataclasses.field(default_factory=list)
+    """The shape, the element's size and the layout of each tensor that has gaps."""
     doubt: str | None = None
     """Why it is a barrier."""
     transfer: Transfer | None = None
@@ -47,6 +50,7 @@ class Tracer:
 
     def __init__(self, device: Any, count_nodes: Callable[[], int], tick: Callable[[], int], holder: Holder) -> None:
         self.failure: str | None = None
+        self.borrowed: Borrowed | None = None
         self.device, self._count_nodes, self._tick, self._holder = device, count_nodes, tick, holder
         self._thread, self._exported = threading.get_ident(), exported()
         self._operators: list[Operator] = []
@@ -93,16 +97,21 @@ class Tracer:
         used, device = [], self.device
         for given, spans in zip(tensors, (operator.reads, operator.writes)):
             for tensor in given:
+                if self.borrowed:
+                    self.borrowed.note(tensor, name, operator.line)
                 if not is_ordinary(tensor, device):
                     operator.doubt = operator.doubt or doubt_about(tensor, device)
                     continue
                 spans.append(measure(tensor))
                 used.append(tensor)
+                if measure is span and spans[-1][1] > tensor.nbytes:
+                    operator.gapped.append((tuple(tensor.shape), tensor.itemsize, (spans[-1][0], tensor.stride())))
                 if self._exported and tensor.untyped_storage()._cdata in self._exported:
                     operator.doubt = "it touches memory that another process has, and may be watching"
         for inner in self._operators[start.operators :]:
             operator.reads += inner.reads
             operator.writes += inner.writes
+            operator.gapped += inner.gapped
         self._operators[start.operators :] = [operator]
         self._holder.note(used, () if operator.doubt else results)
         return operator

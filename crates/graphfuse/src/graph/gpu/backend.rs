@@ -1,22 +1,26 @@
 //! An instance that follows the changes to its optimised plan.
 
 use std::borrow::Cow;
+use std::collections::HashMap;
 use std::ffi::c_void;
 use std::sync::Arc;
 
 use graphfuse_plan::Op;
 use graphfuse_plan::graph::{Kind, Node as PlanNode, NodePath};
+use graphfuse_plan::profile::Source;
 use graphfuse_sys::CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY;
 
 use super::lower::{Lowered, Style, lower};
 use super::lowered::{Launches, LoweredNode, plain, with_operation};
-use crate::device::{Gpu, GpuStream, LastStream};
+use crate::captured::stamps;
+use crate::device::{Gpu, GpuStream, LastStream, Retiring};
 use crate::driver::{Body, Instance, Node, Operation, Refusal};
 use crate::graph::level::{Item, Level, Payload};
 use crate::graph::view::View;
 use crate::kernel::Call;
+use crate::memory::Held;
 use crate::transfer::{Command, Lowering, Program};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Profile, Result};
 
 pub(in crate::graph) struct GpuBackend {
     gpu: &'static Gpu,
@@ -100,6 +104,26 @@ fn blame(view: View<'_>, level: &[LoweredNode], node: Node, error: &Error) -> Op
     })
 }
 
+/// The nodes of a child have the number of the outermost node that they lie `within`.
+fn name_nodes(
+    view: View<'_>,
+    level: &[LoweredNode],
+    within: Option<&Source>,
+    sources: &mut HashMap<Node, Source>,
+) {
+    for (id, lowered) in view.plan.ids().zip(level) {
+        let mut source = view.source(id);
+        if let Some(outer) = within {
+            (source.name, source.node) = (source.name.or(outer.name.clone()), outer.node);
+        }
+        if let LoweredNode::Bodies(bodies) = lowered {
+            (bodies.iter().enumerate())
+                .for_each(|(at, body)| name_nodes(view.body(id, at), body, Some(&source), sources));
+        }
+        sources.extend(lowered.nodes().iter().map(|&node| (node, source.clone())));
+    }
+}
+
 impl GpuBackend {
     /// With `optimise`, captured graphs are optimised.
     pub fn new(gpu: &'static Gpu, view: View<'_>, optimise: bool) -> Result<Self> {
@@ -142,6 +166,35 @@ impl GpuBackend {
         let _entered = self.gpu.context.enter_relaxed()?;
         graph.keep_alive(Body::default(), Arc::new((level, nodes)))?;
         graph.into_raw()
+    }
+
+    /// Lowers `view` once more, to launch it that often. `held` is its host memory.
+    pub fn profile(
+        &mut self,
+        view: View<'_>,
+        stream: &GpuStream,
+        held: &Held,
+        launches: usize,
+    ) -> Result<Profile> {
+        let style = Style {
+            omit_disabled: true,
+            ..self.style
+        };
+        let (mut lowered, mut sources) = (
+            Retiring::new(self.gpu, lower(self.gpu, view, style)?),
+            HashMap::new(),
+        );
+        name_nodes(view, &lowered.nodes, None, &mut sources);
+        let source = |node| sources.get(&node).cloned().unwrap_or_default();
+        let mut run =
+            |it: &mut Instance| stamps::run_on(stream, &mut self.last, it, held.lock_for(false)?);
+        stamps::profile(
+            self.gpu,
+            &mut lowered.graph,
+            (source, &[]),
+            launches,
+            &mut run,
+        )
     }
 
     /// It must follow `view`, whose host memory is locked.

@@ -11,6 +11,7 @@ pub mod lifetimes;
 pub mod nodes;
 pub mod observers;
 pub mod order;
+pub mod profiles;
 pub mod random;
 pub mod relaunches;
 pub mod updates;

@@ -130,6 +130,7 @@ impl Chains {
                     nodes: vec![at],
                     accesses,
                     exact,
+                    gapped: Vec::new(),
                 },
                 at..at + 1,
             )
