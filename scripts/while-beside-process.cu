@@ -17,8 +17,12 @@
         exit(1);                                \
     }
 
+#ifndef TURNS
+#define TURNS 64
+#endif
+
 __global__ void count(cudaGraphConditionalHandle handle, unsigned *turns, bool loops) {
-    bool again = ++*turns % 64;
+    bool again = ++*turns % TURNS;
     if (loops) cudaGraphSetConditional(handle, again);
 }
 

@@ -114,7 +114,7 @@ def test_a_race_between_streams_names_both_lines(torch, races):
 
 
 def test_a_profile_groups_by_line_and_changes_nothing(torch, tmp_path):
-    big, counter = torch.rand(1 << 26, device="cuda"), torch.zeros(1, device="cuda")
+    big, counter = torch.rand(1 << 28, device="cuda"), torch.zeros(1, device="cuda")
 
     def middle():
         big.sin_()

@@ -23,10 +23,14 @@ fn place(node: &NodeTime) -> &str {
 pub(super) fn advice(profile: &Profile, blockers: &[Note]) -> Vec<Note> {
     let path = profile.critical_path();
     let gap = profile.gaps_us() / path.clone().count().max(1) as f64;
+    // Nodes overlap a little as one ends and the next starts, so their times may add up to more.
+    let whole = profile
+        .launch_us
+        .max(path.clone().map(|it| it.time_us).sum());
     let note = |code, chosen: &dyn Fn(&NodeTime) -> bool, subject: String| {
         let nodes = path.clone().filter(|it| chosen(it));
         let cost: f64 = nodes.clone().map(|it| it.time_us + gap).sum();
-        let (time, percent) = (words::micros(cost), 100.0 * cost / profile.launch_us);
+        let (time, percent) = (words::micros(cost), 100.0 * cost / whole);
         let numbers = nodes
             .filter_map(|it| it.node)
             .map(|it| NodeId(it).into())

@@ -48,7 +48,15 @@ pub(super) fn by_count(kinds: &BTreeMap<&'static str, usize>) -> Vec<(&'static s
 
 /// `node 3 "clear border"`, or `nodes 3, 4 and 9`.
 pub(super) fn nodes(plan: &Plan, paths: &[NodePath]) -> String {
-    let label = |path: &NodePath| match plan.get(path).and_then(|node| node.name.as_deref()) {
+    let name = |path: &NodePath| plan.get(path).and_then(|node| node.name.as_deref());
+    if let [first, _, ..] = paths
+        && let Some(shared) =
+            name(first).filter(|&it| paths.iter().all(|path| name(path) == Some(it)))
+    {
+        let numbers = listed(paths.iter().map(|path| address(plan, path)), paths.len());
+        return format!("nodes {numbers}, each \"{}\"", printable(shared, 80));
+    }
+    let label = |path: &NodePath| match name(path) {
         Some(name) => format!("{} \"{}\"", address(plan, path), printable(name, 80)),
         None => address(plan, path),
     };

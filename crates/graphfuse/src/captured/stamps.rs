@@ -25,8 +25,6 @@ static STAMP: Library = Library::new(
 pub(crate) const LAUNCHES: usize = 24;
 /// The stamps in the chain that shows what one costs.
 const CALIBRATION: usize = 33;
-/// What a profiler counts as a kernel's own time, of the time between two stamps with nothing between them.
-const OWN_US: f64 = 0.0;
 
 /// Launches an instance, waits for it, and gives its microseconds.
 pub(crate) type Run<'a> = &'a mut dyn FnMut(&mut Instance) -> Result<f64>;
@@ -205,7 +203,7 @@ pub(crate) fn profile(
     let overhead = between([CALIBRATION / 2, CALIBRATION - 1]) / (CALIBRATION / 2) as f64;
     let time = |(it, node): (&[(Node, usize); 2], &graphfuse_plan::graph::Node)| match node.kind {
         Kind::Empty => 0.0,
-        _ => (between(it.map(|it| it.1)) - overhead + OWN_US).max(0.0),
+        _ => (between(it.map(|it| it.1)) - overhead).max(0.0),
     };
     let times = Vec::from_iter(around.iter().zip(&plan.nodes).map(time));
     Ok(profile::of(

@@ -79,8 +79,10 @@ pub(super) fn outline<C: Copy + Eq + std::hash::Hash>(
             }
         }
     }
-    let class =
-        |id: NodeId| class(parts[id.index()].nodes[0]).filter(|_| parts[id.index()].times == 1);
+    let class = |id: NodeId| {
+        class(parts[id.index()].nodes[0])
+            .filter(|_| parts[id.index()].times == 1 && parts[id.index()].later.is_empty())
+    };
     Outline {
         rows: fold(&plan, &in_order(&plan), class),
         parts,
