@@ -8,14 +8,15 @@ use std::ops::{Deref, DerefMut};
 use std::ptr::{self, NonNull};
 
 use crate::address::{array_layout, checked_slice};
-use crate::{Error, Field, Result};
+use crate::buffer::{Sealed, UninitStorage};
+use crate::{Buffer, Error, Field, Result};
 
 /// A struct, or a slice of them, on the C heap: a `Box` that C's `free` can release.
 ///
 /// [`NativeStruct::malloc`](crate::NativeStruct::malloc) and its siblings make one. Dropping it
 /// frees the memory.
 #[doc(alias = "NativeResource")]
-pub struct Heap<T: ?Sized>(pub(crate) NonNull<T>);
+pub struct Heap<T: ?Sized>(NonNull<T>);
 
 // SAFETY: a `Heap` is the only owner of its value, and `free` may be called from any thread.
 unsafe impl<T: ?Sized + Send> Send for Heap<T> {}
@@ -152,6 +153,43 @@ impl<T: Field> Heap<[MaybeUninit<T>]> {
             elements.cast(),
             elements.len(),
         ))
+    }
+}
+
+impl<T> Sealed for Heap<[MaybeUninit<T>]> {}
+
+impl<T: Field> UninitStorage for Heap<[MaybeUninit<T>]> {
+    type Element = T;
+    type Init = Heap<[T]>;
+
+    #[inline]
+    unsafe fn into_init(self) -> Heap<[T]> {
+        // SAFETY: the caller makes the same promise.
+        unsafe { self.assume_all_init() }
+    }
+}
+
+impl<T: Field> Buffer<Heap<[T]>> {
+    /// Frees the memory now, as dropping the buffer would.
+    #[doc(alias("close", "memFree"))]
+    pub fn free(self) {}
+
+    /// Hands the whole capacity to C, which releases it with `free`. The address is that of
+    /// element 0, whatever the position.
+    #[must_use = "the memory leaks unless the address is freed"]
+    pub fn into_raw(self) -> *mut T {
+        self.into_storage().into_raw().cast()
+    }
+
+    /// Takes ownership of `capacity` elements from C.
+    ///
+    /// # Errors
+    /// If `address` is null or misaligned, or `capacity` overflows. The caller still owns it then.
+    ///
+    /// # Safety
+    /// As for [`Heap::from_raw`], with `capacity` initialised elements.
+    pub unsafe fn from_raw(address: *mut T, capacity: usize) -> Result<Self> {
+        Ok(Self::new(Heap(checked_slice(address, capacity)?)))
     }
 }
 

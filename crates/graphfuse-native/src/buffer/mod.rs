@@ -2,12 +2,12 @@
 
 mod access;
 mod cursor;
-mod heap;
 mod slices;
 mod uninit;
 
 use std::ops::{Deref, Range};
 
+pub(crate) use uninit::Sealed;
 pub use uninit::{UninitBuffer, UninitStorage};
 
 /// An array of structs with a position, a limit and a mark.

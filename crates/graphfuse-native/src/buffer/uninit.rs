@@ -7,7 +7,7 @@ use std::{fmt, slice};
 
 use super::{Buffer, Cursor};
 use crate::field::zeroed;
-use crate::{Field, Heap, Result};
+use crate::{Field, Result};
 
 /// Memory that an [`UninitBuffer`] can be over: the C heap's, or a stack frame's.
 pub trait UninitStorage: Sealed + DerefMut<Target = [MaybeUninit<Self::Element>]> {
@@ -23,19 +23,6 @@ pub trait UninitStorage: Sealed + DerefMut<Target = [MaybeUninit<Self::Element>]
 }
 
 pub trait Sealed {}
-
-impl<T> Sealed for Heap<[MaybeUninit<T>]> {}
-
-impl<T: Field> UninitStorage for Heap<[MaybeUninit<T>]> {
-    type Element = T;
-    type Init = Heap<[T]>;
-
-    #[inline]
-    unsafe fn into_init(self) -> Heap<[T]> {
-        // SAFETY: the caller makes the same promise.
-        unsafe { self.assume_all_init() }
-    }
-}
 
 impl<T> Sealed for &mut [MaybeUninit<T>] {}
 
