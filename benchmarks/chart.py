@@ -1,19 +1,17 @@
-"""Draws docs/speedup.svg from the table of peers in docs/performance.md."""
+"""Draws docs/speedup.svg from the table of PyTorch programs in docs/performance.md."""
 
-import math
 from html import escape
 from pathlib import Path
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
-PEERS = {"the driver's nodes": "#1b6ca8", "CUB Batched": "#d98324", "PyTorch _foreach": "#5a9e4b"}
-LEFT, TOP, DECADE, BAR, GROUP = 130, 64, 190, 12, 46
+LEFT, TOP, UNIT, ROW, LONGEST = 250, 44, 520, 20, 1.9
 
 
-def speedups() -> dict[str, list[float]]:
-    """Each workload's speed over each peer's."""
-    table = (DOCS / "performance.md").read_text(encoding="utf-8").split("## Peers")[1].split("\n## ")[0]
+def gains() -> list[tuple[float, str]]:
+    table = (DOCS / "performance.md").read_text(encoding="utf-8").split("## PyTorch programs")[1].split("\n#")[0]
     rows = [line.strip("| ").split(" | ") for line in table.splitlines() if line.startswith("| `")]
-    return {name.strip("`"): [float(peer) / float(ours) for peer in peers] for name, ours, *peers in rows}
+    named = ((float(row[4].strip("*×")), row[0].strip("`")) for row in rows if ":reusing" not in row[0])
+    return sorted(named, reverse=True)
 
 
 def text(x: float, y: float, words: str, anchor: str = "start") -> str:
@@ -21,22 +19,19 @@ def text(x: float, y: float, words: str, anchor: str = "start") -> str:
 
 
 def main() -> None:
-    rows = {name: ratios for name, ratios in speedups().items() if not name.startswith(("fill-", "copy-"))}
-    bottom = TOP + GROUP * len(rows)
-    parts = [text(16, 22, "How many times faster graphfuse is, per graph replay on an NVIDIA H200, than")]
-    for index, (peer, colour) in enumerate(PEERS.items()):
-        parts.append(f'<rect x="{LEFT + 170 * index}" y="34" width="12" height="12" fill="{colour}"/>')
-        parts.append(text(LEFT + 170 * index + 18, 45, peer))
-    for power in range(4):
-        parts.append(f'<path d="M{LEFT + DECADE * power} {TOP - 6}V{bottom}" stroke="#ccc"/>')
-        parts.append(text(LEFT + DECADE * power, bottom + 16, f"{10**power}×", "middle"))
-    for row, (name, ratios) in enumerate(rows.items()):
-        parts.append(text(LEFT - 10, TOP + GROUP * row + 22, name, "end"))
-        for index, (ratio, colour) in enumerate(zip(ratios, PEERS.values(), strict=True)):
-            y, width = TOP + GROUP * row + BAR * index, max(DECADE * math.log10(ratio), 0)
-            parts.append(f'<rect x="{LEFT}" y="{y}" width="{width:.1f}" height="{BAR - 1}" fill="{colour}"/>')
-            parts.append(text(LEFT + width + 5, y + 10, f"{ratio:.0f}×" if ratio >= 10 else f"{ratio:.1f}×"))
-    size = f'width="{LEFT + 3 * DECADE + 40}" height="{bottom + 28}"'
+    rows = gains()
+    bottom = TOP + ROW * len(rows)
+    parts = [text(16, 24, "How many times faster a replay is than torch.cuda.CUDAGraph's, on an NVIDIA H200")]
+    for tick in (1, 1.25, 1.5, 1.75):
+        parts.append(f'<path d="M{LEFT + UNIT * (tick - 1):.0f} {TOP - 4}V{bottom}" stroke="#ccc"/>')
+        parts.append(text(LEFT + UNIT * (tick - 1), bottom + 16, f"{tick}×", "middle"))
+    for row, (gain, name) in enumerate(rows):
+        y, width = TOP + ROW * row, UNIT * (min(gain, LONGEST) - 1)
+        point = 12 * (gain > LONGEST)
+        parts.append(text(LEFT - 10, y + 12, name.replace(":compiled", ", torch.compile"), "end"))
+        parts.append(f'<path d="M{LEFT} {y}h{width:.0f}l{point} 7.5l{-point} 7.5H{LEFT}z" fill="#1b6ca8"/>')
+        parts.append(text(LEFT + width + point + 5, y + 12, f"{gain:#.3g}×"))
+    size = f'width="{LEFT + UNIT * (LONGEST - 1) + 70:.0f}" height="{bottom + 28}"'
     head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12" fill="#222">'
     page = [head, f'<rect {size} fill="#fff"/>', *parts, "</svg>\n"]
     (DOCS / "speedup.svg").write_text("\n".join(page), encoding="utf-8")

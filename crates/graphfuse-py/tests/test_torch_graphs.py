@@ -269,7 +269,8 @@ def test_enable_reaches_the_graphs_that_pytorch_makes(torch, monkeypatch, way):
             results += [it.grad.clone() for it in model.parameters()]
         return results
 
-    # Inductor would otherwise time its kernels anew for each compilation, and those sum in different orders.
+    # Two compilations may pick kernels that round differently. With the setting that `enable` makes, they are one.
+    monkeypatch.setattr("torch._inductor.config.allow_buffer_reuse", False)
     monkeypatch.setattr("torch._inductor.config.triton.autotune_pointwise", False)
     made, end = [], graphfuse.torch.CUDAGraph.capture_end
     monkeypatch.setattr(graphfuse.torch.CUDAGraph, "capture_end", lambda graph: (end(graph), made.append(graph)))

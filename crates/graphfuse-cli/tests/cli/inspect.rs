@@ -137,3 +137,26 @@ fn too_many_nodes_for_a_report_are_refused_before_they_are_read() {
         );
     }
 }
+
+#[test]
+fn a_saved_report_opens_with_its_profile() {
+    let saved = include_bytes!("../../../graphfuse-plan/tests/plan/reports/dqn_update.1.json");
+    let folder = folder_with(&[("step.json", saved)]);
+    let report = graphfuse(
+        folder.path(),
+        &["inspect", "step.json", "--json", "--html", "page"],
+    )
+    .json();
+    assert_eq!(report["profile"]["nodes"].as_array().unwrap().len(), 78);
+    assert!(
+        fs::read_to_string(folder.path().join("page"))
+            .unwrap()
+            .contains("Timeline")
+    );
+    let output = graphfuse(folder.path(), &["run", "step.json"]);
+    assert!(
+        output.status == 1 && output.stderr.contains("graphfuse inspect"),
+        "{}",
+        output.stderr
+    );
+}

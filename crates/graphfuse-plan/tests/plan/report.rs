@@ -354,8 +354,11 @@ fn a_node_has_the_same_number_before_and_after() {
 fn the_page_holds_every_node_demangled_and_loads_nothing() {
     let kernels = vec![named("_ZN2at6native4demoIfLi4EEEvPT_"); 2000];
     let html = report(chain(kernels)).to_html("step");
-    assert_eq!(html.matches(">demo<i>&lt;float, 4&gt;").count(), 2000);
-    let html = report(dump::read("sort_topk")).to_html("step");
+    let graph = html.rsplit("<section>").next().unwrap();
+    assert_eq!(graph.matches(">demo<i>&lt;float, 4&gt;").count(), 2000);
+    let html = report(dump::read("sort_topk"))
+        .to_html("step")
+        .replace("href=\"#", "");
     for absent in ["_ZN", "<script", "src=", "href=", "url(", "@import"] {
         assert!(!html.contains(absent), "{absent}");
     }

@@ -187,6 +187,10 @@ fn explain_syntax(error: &serde_json::Error, text: &str) -> String {
                     help: graphfuse inspect and graphfuse bench take it; only a plan can be run or checked"
                 .into();
         }
+        _ if text.starts_with(r#"{"graphfuse_report""#) => {
+            return "this is a saved report, and not a plan file\nhelp: graphfuse inspect opens it"
+                .into();
+        }
         _ if error.is_eof() => {
             "the file ends early: it was cut off, or a quote or bracket is not closed"
         }

@@ -9,6 +9,9 @@ use crate::order::Links;
 use crate::report::side::in_order;
 use crate::{NodeId, Plan};
 
+/// A shorter pattern of several kinds fits in one row, as chips.
+const SHORTEST: usize = 13;
+
 pub(super) struct Outline {
     /// Their ids index `parts`.
     pub rows: Vec<Row>,
@@ -37,15 +40,21 @@ pub(super) fn outline<C: Copy + Eq + std::hash::Hash>(
             .iter()
             .filter_map(|it| places.get(it).copied())
     };
-    let is_joined = |Repeat { start, period, .. }| {
-        let mut second = nodes[start + period..start + 2 * period]
-            .iter()
-            .flat_map(earlier);
-        second.any(|place| (start..start + period).contains(&place))
+    let is_layers = |Repeat {
+                         start,
+                         period,
+                         times,
+                     }| {
+        let (first, second) = nodes[start..start + 2 * period].split_at(period);
+        let is_one_kind = first.iter().all(|&it| class(it) == class(first[0]));
+        let is_long = period >= SHORTEST || is_one_kind && period * times >= 2 * SHORTEST;
+        is_long
+            && (second.iter().flat_map(earlier))
+                .any(|place| (start..start + period).contains(&place))
     };
     let mut found = repeats(
         &Vec::from_iter(nodes.iter().copied().map(kernel)),
-        is_joined,
+        is_layers,
     )
     .into_iter()
     .peekable();

@@ -2,8 +2,6 @@
 
 use std::collections::HashMap;
 
-/// Shorter patterns fit in one row, as chips.
-const SHORTEST: usize = 13;
 /// Where a pattern may come again is told by this many of its first nodes.
 const SAMPLE: usize = 4;
 /// How many such places are tried.
@@ -18,8 +16,8 @@ pub(super) struct Repeat {
     pub times: usize,
 }
 
-/// Ascending, and none overlaps another. `is_joined` says whether a pattern's second time waits for its first.
-pub(super) fn repeats(classes: &[u32], is_joined: impl Fn(Repeat) -> bool) -> Vec<Repeat> {
+/// Ascending, and none overlaps another. `is_layers` says which are worth keeping.
+pub(super) fn repeats(classes: &[u32], is_layers: impl Fn(Repeat) -> bool) -> Vec<Repeat> {
     let (mut again, mut seen) = (vec![None; classes.len()], HashMap::new());
     for (at, sample) in classes.windows(SAMPLE).enumerate().rev() {
         again[at] = seen.insert(sample, at);
@@ -54,8 +52,7 @@ pub(super) fn repeats(classes: &[u32], is_joined: impl Fn(Repeat) -> bool) -> Ve
                 };
             }
         }
-        let is_layers = best.period >= SHORTEST && is_joined(best);
-        found.extend(is_layers.then_some(best));
+        found.extend((best.period > 1 && is_layers(best)).then_some(best));
         start += best.period * best.times;
     }
     found

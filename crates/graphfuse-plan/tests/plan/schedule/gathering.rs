@@ -114,3 +114,40 @@ fn temporaries_and_workspaces_count_as_written() {
         [11, 13, 21].into()
     );
 }
+
+#[test]
+fn a_hull_holds_every_element_and_leaves_out_the_gaps_between_rows() {
+    let mut rng = Rng::with_seed(2);
+    for _ in 0..5_000 {
+        let shape = Vec::from_iter((0..rng.usize(1..4)).map(|_| rng.u64(1..4)));
+        let strides = Vec::from_iter(
+            shape
+                .iter()
+                .map(|_| rng.choice([0, 1, 2, 3, 6, 9, 20]).unwrap()),
+        );
+        let mut elements = vec![64];
+        for (&length, stride) in shape.iter().zip(&strides) {
+            elements = Vec::from_iter(
+                elements
+                    .iter()
+                    .flat_map(|it| (0..length).map(move |at| it + 2 * at * stride)),
+            );
+        }
+        if let Some(hull) = (Strided { start: 64, strides }).hull(&shape, 2) {
+            let held = BTreeSet::from_iter(crate::graphs::addresses(hull));
+            assert!(
+                elements
+                    .iter()
+                    .all(|&it| held.contains(&(it as usize)) && held.contains(&(it as usize + 1)))
+            );
+        }
+    }
+    let half_of_each_row = Strided {
+        start: 0,
+        strides: vec![64, 1],
+    };
+    assert_eq!(
+        half_of_each_row.hull(&[10, 32], 4),
+        Region::new(0, 128, 10, 256)
+    );
+}

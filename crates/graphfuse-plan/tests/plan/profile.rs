@@ -1,0 +1,121 @@
+//! Profiles, from times that are given.
+
+use fastrand::Rng;
+use graphfuse_plan::input::Input;
+use graphfuse_plan::profile::{self, Profile, Source};
+use graphfuse_plan::report::inspect;
+use graphfuse_plan::{NodeId, Plan};
+use serde_json::{Value, json};
+
+use crate::graphs::*;
+
+/// Node `n` is the operator `op{n % 2}`, from line `n`.
+fn profile_of(plan: &Plan, times: &[f64], launch_us: f64) -> Profile {
+    let source = |id: NodeId| Source {
+        name: Some(format!("op{}", id.0 % 2)),
+        line: format!("model.py:{}", id.0),
+        node: Some(id),
+    };
+    profile::of(plan, plan.ids().map(source).collect(), times, launch_us)
+}
+
+/// 0, then 1 beside 2, then 3. The launch leaves 1 µs before each node of the longer way.
+fn diamond() -> Profile {
+    let mut plan = unordered(vec![barrier(); 4]);
+    plan.edges = edges([(0, 1), (0, 2), (1, 3), (2, 3)]);
+    profile_of(&plan, &[10.0, 5.0, 40.0, 20.0], 73.0)
+}
+
+#[test]
+fn the_longer_branch_is_critical_and_the_rest_of_the_launch_is_gaps() {
+    let profile = diamond();
+    let path = Vec::from_iter(
+        profile
+            .critical_path()
+            .map(|it| (it.node.unwrap(), it.start_us.round())),
+    );
+    assert_eq!(path, [(0, 1.0), (2, 12.0), (3, 53.0)]);
+    assert_eq!(profile.gaps().as_nanos(), 3000);
+    let groups = profile.by_operator().into_iter();
+    let groups = Vec::from_iter(groups.map(|it| (it.name, it.nodes, it.time_us, it.critical_us)));
+    assert_eq!(
+        groups,
+        [("op0".into(), 2, 50.0, 50.0), ("op1".into(), 2, 25.0, 20.0)]
+    );
+    assert_eq!(profile.by_line()[0].name, "model.py:2");
+}
+
+#[test]
+fn a_trace_has_a_slice_for_each_node_before_and_after() {
+    let before = profile_of(&chain(vec![barrier(); 2]), &[1.0, 2.0], 3.0);
+    let trace: Value =
+        serde_json::from_str(&profile::with_before(diamond(), Some(before)).to_trace()).unwrap();
+    let slices = trace["traceEvents"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|it| it["ph"] == "X");
+    let mut slices = Vec::from_iter(slices.map(|it| {
+        (
+            it["pid"].as_u64().unwrap(),
+            it["dur"].as_f64().unwrap() as u32,
+        )
+    }));
+    slices.sort_unstable();
+    assert_eq!(slices, [(1, 5), (1, 10), (1, 20), (1, 40), (2, 1), (2, 2)]);
+}
+
+#[test]
+fn any_timeline_keeps_the_edges_and_no_branch_overlaps_itself() {
+    let mut rng = Rng::with_seed(1);
+    for _ in 0..300 {
+        let count = rng.u32(1..30);
+        let mut plan = unordered(vec![barrier(); count as usize]);
+        plan.edges =
+            edges((1..count).flat_map(|to| [rng.u32(..to), rng.u32(..to)].map(|from| (from, to))));
+        let times = Vec::from_iter((0..count).map(|_| f64::from(rng.u8(1..50))));
+        let launch = times.iter().sum::<f64>() + 1.0;
+        let profile = profile_of(&plan, &times, launch);
+        let node = |id: NodeId| {
+            profile
+                .nodes()
+                .iter()
+                .find(|it| it.node == Some(id.0))
+                .unwrap()
+        };
+        let precedes = |a, b| node(a).start_us + node(a).time_us <= node(b).start_us + 1e-6;
+        assert!(plan.edges.iter().all(|it| precedes(it.from, it.to)));
+        for (a, b) in plan
+            .ids()
+            .flat_map(|a| (0..a.0).map(move |b| (a, NodeId(b))))
+        {
+            assert!(node(a).branch != node(b).branch || precedes(a, b) || precedes(b, a));
+        }
+        let last = profile.critical_path().last().unwrap();
+        assert!((last.start_us + last.time_us - launch).abs() < 1e-6);
+    }
+}
+
+#[test]
+fn advice_is_ranked_by_measured_time() {
+    // Thirty nodes of 1 µs, one of 100 and one of 40, with a gap of 1 before each.
+    let (plan, mut times) = (chain(vec![barrier(); 32]), [1.0; 32]);
+    (times[7], times[20]) = (40.0, 100.0);
+    let profile = profile_of(&plan, &times, 202.0);
+    let report = inspect(Input::from(plan)).unwrap().with_profile(&profile);
+    let json: Value = serde_json::from_str(&report.to_json()).unwrap();
+    let advice = json["advice"].as_array().unwrap().iter();
+    assert_eq!(
+        Value::from_iter(advice.map(|it| json!([it["code"], it["cost_us"]]))),
+        json!([
+            ["critical", 101.0],
+            ["tiny_kernels", 60.0],
+            ["critical", 41.0]
+        ])
+    );
+    assert!(
+        report
+            .to_string()
+            .contains("model.py:20 has 1 node on the critical path: 101 µs with the gaps, or 50%")
+    );
+}
