@@ -90,7 +90,8 @@ pub(crate) fn run(kernel: &Kernel, conditions: &mut HashMap<u64, u32>) -> Outcom
         }),
         "survey" | "survey_many" | "blocks_claim" | "blocks_mark" => Ok(()),
         "sweep" => sweep(args),
-        "blocks" | "blocks_surveyed" => blocks(args),
+        "blocks" | "blocks_surveyed" => blocks(args, 2),
+        "blocks_map" | "blocks_reorder" => blocks(args, 1),
         "stamp" => {
             let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
             store(at(args, 0), now.as_nanos() as u64)
@@ -222,30 +223,52 @@ fn run_op(op: &Op) -> Outcome {
     })
 }
 
-fn blocks(args: &[u8]) -> Outcome {
-    let [strips, log, _, pairs] = at::<[u64; 4]>(args, 0);
-    let [strip_count, pair_count, blocks, wide] = at::<[u32; 4]>(args, 32).map(u64::from);
-    let strips = read(strips, 24 * strip_count as usize)?;
-    for index in 0..pair_count {
-        let [src, dst] = match (pairs, wide) {
-            (0, _) => at::<[i32; 2]>(args, 48 + 8 * index as usize).map(|it| it as u64),
-            (_, 0) => load::<[i32; 2]>(pairs + 8 * index)?.map(|it| it as u64),
-            _ => load(pairs + 16 * index)?,
-        };
-        if src != dst && src.max(dst) >= blocks {
-            skip(log, log + 8, &[index, src, dst])?;
-        } else if src != dst {
-            for strip in strips.chunks(24) {
-                let ([start, pitch], [count, size]) =
-                    (at::<[u64; 2]>(strip, 0), at::<[u32; 2]>(strip, 16));
-                write(
-                    start + dst * pitch,
-                    &read(start + src * pitch, (count * size) as usize)?,
-                )?;
+/// Each item is a pair of indices, or one index for a block.
+fn blocks(args: &[u8], per_item: u64) -> Outcome {
+    const NONE: u64 = u64::MAX;
+    let [strips, log, _, indices] = at::<[u64; 4]>(args, 0);
+    let [strip_count, count, blocks, source_blocks, size, apart] =
+        at::<[u32; 6]>(args, 32).map(u64::from);
+    let index = |place: u64| match (indices, size) {
+        (0, _) => Ok(at::<i32>(args, 64 + 4 * place as usize) as u64),
+        (_, 1) => load(indices + place).map(|it: u8| {
+            if it == 0 {
+                NONE
+            } else {
+                place.min(source_blocks - 1)
             }
+        }),
+        (_, 4) => load(indices + 4 * place).map(|it: i32| it as u64),
+        _ => load(indices + 8 * place),
+    };
+    let (strips, mut writes) = (read(strips, 40 * strip_count as usize)?, Vec::new());
+    for place in 0..count {
+        let [src, dst] = match (per_item, index(per_item * place)?) {
+            (2, src) => [src, index(2 * place + 1)?],
+            (_, src) => [src, if src == NONE { NONE } else { place }],
+        };
+        if src == dst && (apart == 0 || src == NONE) {
+            continue;
+        }
+        if src >= source_blocks || dst >= blocks {
+            skip(log, log + 8, &[place, src, dst])?;
+            continue;
+        }
+        for strip in strips.chunks(40) {
+            let ([to, from, to_pitch, from_pitch], [count, size]) =
+                (at::<[u64; 4]>(strip, 0), at::<[u32; 2]>(strip, 32));
+            writes.push((
+                to + dst * to_pitch,
+                read(from + src * from_pitch, (count * size) as usize)?,
+            ));
+        }
+        if per_item == 2 {
+            writes
+                .drain(..)
+                .try_for_each(|(to, bytes)| write(to, &bytes))?;
         }
     }
-    Ok(())
+    writes.iter().try_for_each(|(to, bytes)| write(*to, bytes))
 }
 
 fn of_the_tests(name: &str, kernel: &Kernel) -> Outcome {

@@ -55,7 +55,8 @@ pub use kernel::{
 pub use memory::{Access, Buffer};
 pub use stream::Stream;
 pub use transfer::{
-    Batch, BlockCopy, BlockIndex, CopyParams, Descriptor, Entry, Skipped, Table, TableBuilder,
+    Batch, BlockCopy, BlockIndex, BlockMap, CopyParams, Descriptor, Entry, Skipped, Table,
+    TableBuilder,
 };
 
 /// Runs the examples in the manual.

@@ -12,7 +12,6 @@ use super::level::{Item, Payload};
 use super::mem_op::Word;
 use super::view::View;
 use crate::memory::{self, Allocation};
-use crate::stream::CpuCode;
 use crate::{Device, Error, ErrorKind, Result};
 
 /// What an allocation node's bytes start as, so that code which counts on zeros fails here too.
@@ -126,7 +125,7 @@ impl Runner {
             match item.map_or(&Payload::Ops, |item| &item.payload) {
                 Payload::Ops => run_ops(&self.addresses.ops(kind.ops()))?,
                 Payload::Copy3d(copy) => run_ops(&self.addresses.ops(&copy.layers))?,
-                Payload::Table(table) => table.run()?,
+                Payload::Routine(it) => it.run()?,
                 Payload::Recorded(code) => code.run()?,
                 Payload::Kernel(call) => {
                     call.run_on_cpu(&self.addresses.arguments(&call.arguments))?

@@ -15,7 +15,7 @@ use crate::driver::Semaphore;
 use crate::kernel::Call;
 use crate::memory::{Use, Uses};
 use crate::stream::CpuCode;
-use crate::transfer::SharedTable;
+use crate::transfer::Routine;
 
 /// One graph, child or body. It runs parallel to a plan.
 #[derive(Clone)]
@@ -45,9 +45,9 @@ pub(super) enum Payload {
     /// The plan has them.
     Ops,
     Copy3d(Arc<Copy3d>),
-    Table(Arc<SharedTable>),
+    Routine(Arc<dyn Routine>),
     Kernel(Call),
-    /// A kernel or a table that the CPU has captured.
+    /// A kernel, a table or a block copy that the CPU has captured.
     Recorded(Arc<dyn CpuCode>),
     Host(Arc<HostNode>),
     Child(Box<Level>),
@@ -72,7 +72,7 @@ impl Payload {
     pub fn noun(&self) -> &'static str {
         match self {
             Self::Ops | Self::Copy3d(_) => "a fill, copy or batch",
-            Self::Table(_) => "a table",
+            Self::Routine(it) => it.noun(),
             Self::Kernel(_) | Self::Recorded(_) => "a kernel",
             Self::Host(_) => "a host closure",
             Self::Child(_) | Self::Imported(_) => "a child graph or capture",

@@ -14,7 +14,9 @@ use crate::kernel::CheckedArgs;
 use crate::memory::{Use, Uses, Window};
 use crate::stream::{Action, CpuTask};
 use crate::transfer::{Checker, SharedTable, batch_kind, too_many};
-use crate::{Device, Entry, Error, Event, Kernel, Launch, Result, Signature, Table};
+use crate::{
+    BlockCopy, BlockMap, Device, Entry, Error, Event, Kernel, Launch, Result, Signature, Table,
+};
 
 /// A node that has passed every rule that does not depend on its place.
 pub(super) struct NewNode {
@@ -111,9 +113,15 @@ impl NewNode {
         let uses = table.held.all().into();
         Ok(Self::with_uses(
             SharedTable::kind(),
-            Payload::Table(table),
+            Payload::Routine(table),
             uses,
         ))
+    }
+
+    pub fn block_copy(device: &Device, copy: &BlockCopy, map: &BlockMap) -> Result<Self> {
+        let job = copy.job(device, map)?;
+        let (kind, uses) = (job.kind(), job.held.all().into());
+        Ok(Self::with_uses(kind, Payload::Routine(Arc::new(job)), uses))
     }
 
     pub fn mem_ops(device: &Device, ops: impl IntoIterator<Item = MemOp>) -> Result<Self> {

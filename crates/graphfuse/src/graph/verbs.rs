@@ -11,7 +11,7 @@ use super::update::Update;
 use super::volume::Volume;
 use crate::memory::Window;
 use crate::transfer::{Repeat, plain_copy, plain_fill};
-use crate::{Buffer, Entry, Event, Result, Signature, Stream, Table};
+use crate::{BlockCopy, BlockMap, Buffer, Entry, Event, Result, Signature, Stream, Table};
 
 /// Writes each verb for both types, from the expression that checks its node.
 macro_rules! verbs {
@@ -112,6 +112,12 @@ verbs! {
         NewNode::table(device, table)
     }
 
+    /// Copies the blocks that `map` names at each launch. It is ordered by the bytes of the map and of
+    /// whole layers, and what it leaves out goes to [`BlockCopy::skipped`].
+    fn block_copy[](device, copy: &BlockCopy, map: &BlockMap) {
+        NewNode::block_copy(device, copy, map)
+    }
+
     /// Calls `closure` on the host. It is a barrier.
     ///
     /// On a GPU it runs on the driver's thread, where calls that need the GPU are errors. A panic in it
@@ -153,7 +159,7 @@ verbs! {
 
     /// Runs `body` if `value`, a buffer of one element, is not zero. Every conditional is a barrier.
     ///
-    /// A body holds only kernels, fills, copies, tables, children and conditionals.
+    /// A body holds only kernels, fills, copies, tables, block copies, children and conditionals.
     #[doc(alias = "conditional")]
     fn run_if[](device, value: &Buffer<u32>, body: Graph) {
         NewNode::conditional(device, Condition::If, value, [body])

@@ -183,6 +183,16 @@ fn tables_and_block_copies_keep_to_their_rows(device: &Device) -> Outcome {
             .block_copy([&case.guarded])?
             .run(&[[0, 4], [4, ROWS as i64 - 1]])?;
         assert_eq!(case.rows[ROWS - 1].download()?, first);
+        let reversed = Vec::from_iter((0..ROWS as i64).rev());
+        let same = Vec::from_iter((0..ROWS as i64).map(|it| [it; 2]));
+        case.both_ways(|outwards| {
+            let mut sides = [&case.guarded, &case.plain];
+            sides.rotate_left(outwards.into());
+            let mut copy = device.block_copy_between([sides[0]], [sides[1]])?;
+            copy.run(&same)?;
+            copy.gather(&reversed)?;
+            device.block_copy([sides[0]])?.gather(&reversed)
+        })?;
         Ok(())
     })
 }

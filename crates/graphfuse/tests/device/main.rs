@@ -17,6 +17,7 @@ macro_rules! tests {
 }
 
 mod batches;
+mod block_maps;
 mod blocks;
 mod capture;
 #[cfg(feature = "cudarc")]
@@ -36,6 +37,7 @@ mod verdicts;
 
 const MODULES: &[&[Test]] = &[
     batches::TESTS,
+    block_maps::TESTS,
     blocks::TESTS,
     capture::TESTS,
     #[cfg(feature = "cudarc")]

@@ -283,7 +283,7 @@ impl GpuBackend {
                 "disable its own fill node, and keep the order through it,",
             )),
             (
-                Payload::Ops | Payload::Copy3d(_) | Payload::Table(_) | Payload::Kernel(_),
+                Payload::Ops | Payload::Copy3d(_) | Payload::Routine(_) | Payload::Kernel(_),
                 Some(it),
             ) if (it.nodes().first())
                 .is_some_and(|node| !self.lowered.programmatic.contains(node)) =>
@@ -316,7 +316,7 @@ impl GpuBackend {
         match (&item.payload, old) {
             (Payload::Ops, _) => self.change_ops(at, &|| node.kind.ops().into()),
             (Payload::Copy3d(copy), _) => self.change_ops(at, &|| copy.layers[..].into()),
-            (Payload::Table(table), _) => self.set_launches(at, Launches::Table(table.clone())),
+            (Payload::Routine(it), _) => self.set_launches(at, Launches::Routine(it.clone())),
             (Payload::Kernel(new), Payload::Kernel(old)) if !new.can_replace(old) => Err(cannot(
                 "change a kernel's cluster, priority or being cooperative",
             )),

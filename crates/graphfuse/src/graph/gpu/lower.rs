@@ -193,7 +193,7 @@ impl Lowerer {
             payload,
             Payload::Ops
                 | Payload::Copy3d(_)
-                | Payload::Table(_)
+                | Payload::Routine(_)
                 | Payload::Kernel(_)
                 | Payload::Host(_)
         );
@@ -213,7 +213,7 @@ impl Lowerer {
                     None => self.ops(&copy.layers, lowering, after)?,
                 }
             }
-            (_, Payload::Table(table)) => self.launches(Launches::Table(table.clone()), after)?,
+            (_, Payload::Routine(it)) => self.launches(Launches::Routine(it.clone()), after)?,
             (_, Payload::Child(_)) => self.inline(view.body(id, 0), after)?,
             (Kind::Conditional(it), &Payload::Conditional { value, .. }) => {
                 let bodies = (0..it.bodies.len()).map(|index| view.body(id, index));

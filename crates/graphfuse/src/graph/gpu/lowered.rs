@@ -9,7 +9,7 @@ use crate::Result;
 use crate::driver::{Node, Operation};
 use crate::graph::addresses::Addresses;
 use crate::graph::level::Payload;
-use crate::transfer::{Command, Program, SharedTable};
+use crate::transfer::{Command, Program, Routine};
 
 /// What one node of the optimised plan became. There is one for each, so it is kept small.
 pub(super) enum LoweredNode {
@@ -38,14 +38,14 @@ pub(super) struct Launched {
 /// Commands to run one after another, and what holds the memory that they read.
 pub(super) enum Launches {
     Program(Program),
-    Table(Arc<SharedTable>),
+    Routine(Arc<dyn Routine>),
 }
 
 impl Launches {
     pub fn commands(&self) -> &[Command] {
         match self {
             Self::Program(program) => &program.commands,
-            Self::Table(table) => table.commands(),
+            Self::Routine(it) => it.commands(),
         }
     }
 

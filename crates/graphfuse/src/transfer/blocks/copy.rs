@@ -1,25 +1,26 @@
-//! Checking a block copy's pairs, and running them on either device.
+//! A block copy as users hold it: checking its indices, and running them on either device.
 
 use std::fmt;
-use std::ptr::with_exposed_provenance;
 use std::sync::Arc;
 
-use bytemuck::{Pod, Zeroable};
-use graphfuse_plan::Waves;
+use bytemuck::Pod;
 
-use super::launch::{Launcher, Target};
+use super::job::{Cache, Job, SharedLog};
+use super::launch::Launcher;
 use super::layers::{self, Layers};
-use super::pairs::{self, BlockIndex, Log, Placed};
-use crate::memory::{self, Held, Use};
+use super::map::{BlockIndex, BlockMap};
+use super::pairs::{Bounds, Form, List};
+use crate::device::{LastStream, PooledMemory};
+use crate::memory::{Held, Use, Window};
 use crate::stream::Action;
-use crate::transfer::batch::batch_kind;
+use crate::transfer::gpu::{Command, Routine};
 use crate::{Buffer, Device, Error, Result, Skipped, Stream};
 
-/// Copies blocks within every layer of a cache, such as a paged KV cache, in one launch.
+/// Copies blocks in every layer of a cache in one launch: within it, or from another cache.
 ///
-/// A pair is `[source, destination]`, and the pairs take effect in order. One whose two indices are
-/// equal does nothing, whatever they are, so it pads a list. A call takes up to 2²⁰ pairs, and
-/// three launches if they are more than 1,024.
+/// A pair is `[source, destination]`, and the pairs take effect in order. `[-1, -1]` does nothing, so
+/// it pads a list, and within one cache so do any two equal indices. A call takes up to 2²⁰ pairs, and
+/// three launches if they are more than 1,024. A [gather](Self::gather) or a [`BlockMap`] takes their place.
 ///
 /// ```
 /// let device = graphfuse::Device::best()?;
@@ -36,18 +37,22 @@ use crate::{Buffer, Device, Error, Result, Skipped, Stream};
 /// # Ok::<(), graphfuse::Error>(())
 /// ```
 pub struct BlockCopy {
-    device: Device,
-    layers: Layers,
-    held: Arc<Held>,
-    /// `None` on the CPU.
-    launcher: Option<Launcher>,
-    cpu_log: Box<Log>,
-    /// The memory of the last pairs in device memory, and that together with the layers'.
+    cache: Arc<Cache>,
+    /// The memory of the last map, and that together with the layers'.
     indirect: Option<(usize, Arc<Held>)>,
+    /// The scratch memory of the last launch of many pairs, for the next one on its stream.
+    survey: Option<(LastStream, Arc<PooledMemory>)>,
+}
+
+fn windows<T: Pod>(buffers: impl IntoIterator<Item: AsRef<Buffer<T>>>) -> Vec<Window> {
+    buffers
+        .into_iter()
+        .map(|it| it.as_ref().window.clone())
+        .collect()
 }
 
 impl Device {
-    /// Prepares a [`BlockCopy`] over `layers`. Each row of a layer is a block: see [`Buffer::rows`].
+    /// Prepares a [`BlockCopy`] within `layers`. Each row of a layer is a block: see [`Buffer::rows`].
     ///
     /// The layers have as many blocks each, of any size. Two may be the same, but may not otherwise
     /// share a byte.
@@ -55,45 +60,61 @@ impl Device {
         &self,
         layers: impl IntoIterator<Item: AsRef<Buffer<T>>>,
     ) -> Result<BlockCopy> {
-        let windows: Vec<_> = layers
-            .into_iter()
-            .map(|layer| layer.as_ref().window.clone())
-            .collect();
-        let layers = Layers::new(self, &windows)?;
-        if layers.regions.is_empty() {
-            return Err(Error::invalid(
-                "the cache has no layer with a block in it",
-                "allocate the cache first",
-            ));
-        }
-        let launcher = self
-            .gpu()
-            .map(|gpu| Launcher::new(gpu, &layers.regions, layers.blocks));
-        Ok(BlockCopy {
-            device: self.clone(),
-            layers,
-            held: Arc::new(
-                windows
-                    .iter()
-                    .map(|it| Use::new(&it.allocation, true))
-                    .collect(),
-            ),
-            launcher: launcher.transpose()?,
-            cpu_log: Box::new(Log::zeroed()),
-            indirect: None,
-        })
+        BlockCopy::new(self, &windows(layers), None, None)
+    }
+
+    /// Prepares a [`BlockCopy`] to `layers` from `sources`. Either may be pinned host memory.
+    ///
+    /// Each layer has a source with blocks of its size, which shares no byte with any layer. The sources
+    /// have as many blocks each, but for those of just one block, which stands for them all.
+    pub fn block_copy_between<T: Pod>(
+        &self,
+        layers: impl IntoIterator<Item: AsRef<Buffer<T>>>,
+        sources: impl IntoIterator<Item: AsRef<Buffer<T>>>,
+    ) -> Result<BlockCopy> {
+        BlockCopy::new(self, &windows(layers), Some(&windows(sources)), None)
     }
 }
 
 impl BlockCopy {
+    /// What it skips is reported by `sibling` too, which is of the same device.
+    pub(crate) fn new(
+        device: &Device,
+        windows: &[Window],
+        sources: Option<&[Window]>,
+        sibling: Option<&Self>,
+    ) -> Result<Self> {
+        let layers = Layers::new(device, windows, sources)?;
+        let written = windows.iter().map(|it| Use::new(&it.allocation, true));
+        let read = sources
+            .into_iter()
+            .flatten()
+            .map(|it| Use::new(&it.allocation, false));
+        let cache = Cache {
+            device: device.clone(),
+            held: Arc::new(written.chain(read).collect()),
+            launcher: (device.gpu().map(|gpu| Launcher::new(gpu, &layers))).transpose()?,
+            log: match sibling.filter(|it| it.device() == device) {
+                Some(sibling) => sibling.cache.log.clone(),
+                None => SharedLog::new(device.gpu())?.into(),
+            },
+            layers,
+        };
+        Ok(Self {
+            cache: cache.into(),
+            indirect: None,
+            survey: None,
+        })
+    }
+
     /// The device that runs it.
     pub fn device(&self) -> &Device {
-        &self.device
+        &self.cache.device
     }
 
     /// [`run_on`](Self::run_on) the default stream.
     pub fn run(&mut self, pairs: &[[i64; 2]]) -> Result<()> {
-        self.run_on(pairs, self.device.default_stream()?)
+        self.run_on(pairs, self.device().default_stream()?)
     }
 
     /// Launches the pairs without waiting for them. If one is out of range, none runs.
@@ -101,154 +122,211 @@ impl BlockCopy {
     /// If the stream is being captured, the graph gets the pairs as they are now, and keeps the
     /// layers alive.
     pub fn run_on(&mut self, pairs: &[[i64; 2]], stream: &Stream) -> Result<()> {
-        let (call, on_gpu) = ("BlockCopy::run_on", stream.on_gpu_of(&self.device)?);
-        pairs::check_count(pairs.len())?;
-        let check = |(place, &pair)| pairs::check(place, pair, self.layers.blocks).transpose();
-        let pairs: Result<Vec<_>> = pairs.iter().enumerate().filter_map(check).collect();
-        let pairs = pairs?;
-        let held = &self.held;
-        match on_gpu.zip(self.launcher.as_mut()) {
-            Some(_) if pairs.is_empty() => Ok(()),
-            Some((on_gpu, launcher)) => launcher.launch_from_host(
-                Target {
-                    call,
-                    stream,
-                    on_gpu,
-                    held,
-                },
-                &pairs,
-            ),
-            None if stream.is_recording() => {
-                let ops = pairs.iter().flat_map(|&pair| self.layers.ops(pair));
-                let kind = || batch_kind(&self.device, ops.collect());
-                stream.submit_on_cpu(call, held, Action::Ops, kind)
-            }
-            None => self.run_on_cpu(&self.held.clone(), |_| pairs),
+        let bounds = self.cache.layers.bounds;
+        bounds.check_count(Form::Pairs, pairs.len())?;
+        let mut given = Vec::with_capacity(2 * pairs.len());
+        for (place, &pair) in pairs.iter().enumerate() {
+            given.extend(bounds.check(place, pair)?.into_iter().flatten());
         }
+        self.launch_given("BlockCopy::run_on", Form::Pairs, given, stream)
+    }
+
+    /// [`gather_on`](Self::gather_on) the default stream.
+    pub fn gather(&mut self, indices: &[i64]) -> Result<()> {
+        self.gather_on(indices, self.device().default_stream()?)
+    }
+
+    /// Gives each block `i` what source block `indices[i]` holds now, or leaves it if that is -1. They
+    /// may repeat and form cycles, as beams do. Within one cache, that takes up to 8,192 blocks.
+    ///
+    /// Bad indices and captures are as for [`run_on`](Self::run_on).
+    pub fn gather_on(&mut self, indices: &[i64], stream: &Stream) -> Result<()> {
+        let bounds = self.cache.layers.bounds;
+        bounds.check_count(Form::Gather, indices.len())?;
+        let check = |(block, &src)| {
+            Ok(bounds
+                .check(block, Bounds::gathering(block, src))?
+                .map_or(-1, |it| it[0]))
+        };
+        let given = indices
+            .iter()
+            .enumerate()
+            .map(check)
+            .collect::<Result<_>>()?;
+        self.launch_given("BlockCopy::gather_on", Form::Gather, given, stream)
     }
 
     /// [`run_indirect_on`](Self::run_indirect_on) the default stream.
     pub fn run_indirect<I: BlockIndex>(&mut self, pairs: &Buffer<[I; 2]>) -> Result<()> {
-        self.run_indirect_on(pairs, self.device.default_stream()?)
+        self.apply(&BlockMap::pairs(pairs))
     }
 
-    /// Launches pairs that lie in device memory, where an earlier kernel may write them. One that is
-    /// out of range is skipped and [reported](Self::skipped). They are held until other pairs are.
-    ///
-    /// If the stream is being captured, the graph reads the pairs afresh on every launch, and keeps
-    /// them and the layers alive.
+    /// [Applies](Self::apply_on) these [pairs](BlockMap::pairs).
     pub fn run_indirect_on<I: BlockIndex>(
         &mut self,
         pairs: &Buffer<[I; 2]>,
         stream: &Stream,
     ) -> Result<()> {
-        let (call, on_gpu) = (
-            "BlockCopy::run_indirect_on",
-            stream.on_gpu_of(&self.device)?,
-        );
-        if pairs.is_empty() {
-            return Ok(());
-        }
-        let held = &self.hold(pairs)?;
-        let placed = Placed {
-            address: pairs.address(),
-            count: pairs.len(),
-            wide: size_of::<I>() == 8,
+        self.apply_on(&BlockMap::pairs(pairs), stream)
+    }
+
+    /// [`apply_on`](Self::apply_on) the default stream.
+    pub fn apply(&mut self, map: &BlockMap) -> Result<()> {
+        self.apply_on(map, self.device().default_stream()?)
+    }
+
+    /// Launches the copies that `map` names when its turn comes. Its memory is held until another map's is.
+    ///
+    /// If the stream is being captured, the graph reads the map afresh on every launch, and keeps it
+    /// and the layers alive.
+    pub fn apply_on(&mut self, map: &BlockMap, stream: &Stream) -> Result<()> {
+        let (list, identity) = (self.check(map)?, Arc::as_ptr(&map.window.allocation).addr());
+        let held = match &self.indirect {
+            Some((last, held)) if *last == identity => held.clone(),
+            _ => self
+                .indirect
+                .insert((identity, self.held_with(map)))
+                .1
+                .clone(),
         };
-        if let Some((on_gpu, launcher)) = on_gpu.zip(self.launcher.as_mut()) {
-            return launcher.launch(
-                Target {
-                    call,
-                    stream,
-                    on_gpu,
-                    held,
-                },
-                placed,
-                &[],
-                None,
-            );
+        self.launch("BlockCopy::apply_on", (list, Vec::new()), held, stream)
+    }
+
+    /// Waits for graphfuse's work on the device, and tells which indices were skipped since the last
+    /// call. A graph that another library has launched must have finished.
+    pub fn skipped(&mut self) -> Result<Skipped> {
+        self.device().synchronize()?;
+        Ok(self.cache.log.take()?.explain(self.cache.layers.bounds))
+    }
+
+    /// As a node of a graph of `device`'s.
+    pub(crate) fn job(&self, device: &Device, map: &BlockMap) -> Result<Job> {
+        if self.device() != device {
+            return Err(Error::invalid(
+                format_args!(
+                    "the block copy is of {}, but the work is for {device}",
+                    self.device()
+                ),
+                format_args!("make it on {device}"),
+            ));
         }
-        if stream.is_recording() {
-            let error = Error::invalid(
-                "the CPU cannot capture pairs that lie in memory",
-                "give them to run_on, or use a Table",
-            );
-            return Err(stream.refuse(call, error));
+        let survey = |gpu, bytes| PooledMemory::unspecified(gpu, bytes).map(Arc::new);
+        Job::new(
+            &self.cache,
+            (self.check(map)?, Vec::new()),
+            self.held_with(map),
+            survey,
+        )
+    }
+
+    fn check(
+        &self,
+        &BlockMap {
+            ref window,
+            form,
+            index_size,
+        }: &BlockMap,
+    ) -> Result<List> {
+        let count = window.bytes() / index_size / form.indices_in_an_item();
+        let layers = &self.cache.layers;
+        layers.bounds.check_count(form, count)?;
+        if let Some(own) = window.region() {
+            layers::check_device(self.device(), window).map_err(|error| error.at(form.noun()))?;
+            if !window.is_contiguous() {
+                return Err(Error::invalid(
+                    format_args!("{} have gaps between their rows", form.noun()),
+                    "copy them to a contiguous buffer",
+                ));
+            }
+            if layers.all.iter().any(|it| it.dst.overlaps(&own)) {
+                return Err(Error::invalid(
+                    format_args!(
+                        "{} lie in the cache, which changes while they run",
+                        form.noun()
+                    ),
+                    "keep them in memory of their own",
+                ));
+            }
         }
-        self.run_on_cpu(held, |this| {
-            let first = with_exposed_provenance::<[I; 2]>(placed.address as usize);
-            #[allow(unsafe_code)]
-            // SAFETY: these are the elements of a contiguous buffer of the CPU's, which `held` has locked.
-            let given = unsafe { std::slice::from_raw_parts(first, placed.count) };
-            let check = |(place, pair): (usize, &[I; 2])| {
-                let pair = pair.map(Into::into);
-                let checked = pairs::check(place, pair, this.layers.blocks);
-                checked
-                    .inspect_err(|_| this.cpu_log.push(place, pair))
-                    .ok()?
-            };
-            given.iter().enumerate().filter_map(check).collect()
+        Ok(List {
+            form,
+            address: window.start,
+            count,
+            index_size,
         })
     }
 
-    /// Locks `held`, which has the layers, and runs the checked pairs that `pairs` then gives.
-    #[allow(unsafe_code)]
-    fn run_on_cpu(
+    fn held_with(&self, map: &BlockMap) -> Arc<Held> {
+        let own = map
+            .window
+            .region()
+            .map(|_| Use::new(&map.window.allocation, false));
+        Arc::new(self.cache.held.all().iter().cloned().chain(own).collect())
+    }
+
+    fn launch_given(
         &mut self,
-        held: &Held,
-        pairs: impl FnOnce(&mut Self) -> Vec<[i32; 2]>,
+        call: &str,
+        form: Form,
+        given: Vec<i32>,
+        stream: &Stream,
     ) -> Result<()> {
-        const OPS_AT_ONCE: usize = 1 << 16;
-        let (_locked, mut progress) = (held.lock()?, memory::Progress::default());
-        for pairs in pairs(self).chunks(OPS_AT_ONCE.div_ceil(self.layers.regions.len())) {
-            let ops = Vec::from_iter(pairs.iter().flat_map(|&pair| self.layers.ops(pair)));
-            // SAFETY: a checked pair names two blocks of each layer, which are apart, the CPU's and locked.
-            unsafe { memory::run(&ops, &Waves::try_new(&ops)?, &mut progress) }?;
-        }
-        Ok(())
-    }
-
-    /// Waits for graphfuse's work on the device, and tells which pairs were skipped since the last
-    /// call. A graph that another library has launched must have finished.
-    pub fn skipped(&mut self) -> Result<Skipped> {
-        self.device.synchronize()?;
-        let log = match &self.launcher {
-            Some(launcher) => launcher.take_log()?,
-            None => std::mem::replace(&mut *self.cpu_log, Log::zeroed()),
+        let list = List {
+            form,
+            address: 0,
+            count: given.len() / form.indices_in_an_item(),
+            index_size: 4,
         };
-        Ok(log.explain(self.layers.blocks))
+        self.launch(call, (list, given), self.cache.held.clone(), stream)
     }
 
-    /// Checks the pairs' buffer, and gives its memory together with the layers'.
-    fn hold<P: Pod>(&mut self, pairs: &Buffer<P>) -> Result<Arc<Held>> {
-        let window = &pairs.window;
-        layers::check_device(&self.device, window).map_err(|error| error.at("the pairs"))?;
-        pairs::check_count(pairs.len())?;
-        pairs.require_contiguous("run_indirect")?;
-        let meets = |own| self.layers.regions.iter().any(|it| it.overlaps(&own));
-        if window.region().is_some_and(meets) {
-            return Err(Error::invalid(
-                "the pairs lie in the cache, which changes while they run",
-                "keep them in memory of their own",
-            ));
+    fn launch(
+        &mut self,
+        call: &str,
+        list: (List, Vec<i32>),
+        held: Arc<Held>,
+        stream: &Stream,
+    ) -> Result<()> {
+        let on_gpu = stream.on_gpu_of(self.device())?;
+        if list.0.count == 0 {
+            return Ok(());
         }
-        let identity = Arc::as_ptr(&window.allocation).addr();
-        if self.indirect.as_ref().is_none_or(|it| it.0 != identity) {
-            let all =
-                (self.held.all().iter().cloned()).chain([Use::new(&window.allocation, false)]);
-            self.indirect = Some((identity, Arc::new(all.collect())));
+        let survey = |gpu, bytes| {
+            let stream = on_gpu.expect("the job is a GPU's");
+            let runs_in_turn = !stream.is_per_thread() && !stream.is_captured()?;
+            if let Some((_, memory)) =
+                (self.survey.as_ref()).filter(|it| runs_in_turn && it.0.is(stream))
+            {
+                return Ok(memory.clone());
+            }
+            let memory = Arc::new(PooledMemory::unspecified(gpu, bytes)?);
+            if runs_in_turn {
+                self.survey = Some((LastStream::of(stream), memory.clone()));
+            }
+            Ok(memory)
+        };
+        let job = Arc::new(Job::new(&self.cache, list, held, survey)?);
+        match on_gpu {
+            Some(_) => stream.submit(
+                call,
+                &job.held,
+                || job.clone(),
+                |queue| Command::enqueue_all(job.commands(), queue),
+            ),
+            None => stream.submit_on_cpu(call, &job.held, Action::Run(job.clone()), || job.kind()),
         }
-        Ok(self.indirect.as_ref().expect("set above").1.clone())
     }
 }
 
 impl fmt::Debug for BlockCopy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (layers, blocks) = (self.layers.regions.len(), self.layers.blocks);
+        let Layers { all, bounds } = &self.cache.layers;
         write!(
             f,
-            "BlockCopy({layers} layers of {blocks} blocks on {})",
-            self.device
+            "BlockCopy({} layers of {} blocks on {})",
+            all.len(),
+            bounds.blocks,
+            self.device()
         )
     }
 }

@@ -1,15 +1,12 @@
-//! A block copy's table and launch on a GPU. This mirrors `kernels/blocks.cu`.
+//! A block copy's table and launches on a GPU. This mirrors `kernels/blocks.cu`.
 
-use std::sync::Arc;
+use bytemuck::{Pod, Zeroable, bytes_of, cast_slice};
 
-use bytemuck::{Pod, Zeroable, bytes_of, bytes_of_mut, cast_slice};
-use graphfuse_plan::Region;
-
-use super::pairs::{Log, MAX_PAIRS, Placed};
-use crate::device::{Gpu, GpuStream, LastStream, Library, PooledMemory};
-use crate::memory::Held;
+use super::layers::{Layer, Layers};
+use super::pairs::{Bounds, Form, List, MAX_PAIRS};
+use crate::device::{Gpu, Library, PooledMemory};
 use crate::transfer::gpu::Command;
-use crate::{Error, Result, Stream};
+use crate::{Error, Result};
 
 static KERNELS: Library = Library::new(
     concat!(include_str!("../../../kernels/blocks.ptx"), "\0"),
@@ -18,6 +15,8 @@ static KERNELS: Library = Library::new(
         "graphfuse_blocks_claim",
         "graphfuse_blocks_mark",
         "graphfuse_blocks_surveyed",
+        "graphfuse_blocks_map",
+        "graphfuse_blocks_reorder",
     ],
 );
 
@@ -28,63 +27,65 @@ enum Kernel {
     Claim,
     Mark,
     MoveSurveyed,
+    Map,
+    Reorder,
 }
 
 const THREADS: u32 = 256;
+const WARPS: u64 = THREADS as u64 / 32;
 const BLOCKS_PER_PROCESSOR: u64 = 4;
 /// The loads that a warp has in flight.
 const STRIP: u64 = 128;
-const INLINE_PAIRS: usize = 128;
+/// The loads that a thread holds while it reorders.
+const HELD: u32 = 8;
+pub(super) const INLINE_INDICES: usize = 256;
 const FEW_PAIRS: usize = 1024;
 const MAX_WRITERS: u32 = 1 << 24;
 const MAX_STRIPS: u64 = 1 << 24;
+const MAX_GRID: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Strip {
-    start: u64,
-    pitch: u64,
+    dst: u64,
+    src: u64,
+    dst_pitch: u64,
+    src_pitch: u64,
     count: u32,
     size: u32,
 }
 
-/// The inline pairs follow it.
+/// The inline indices follow it.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Args {
     strips: u64,
     log: u64,
     survey: u64,
-    pairs: u64,
+    indices: u64,
     strip_count: u32,
     pair_count: u32,
     blocks: u32,
-    wide: u32,
+    source_blocks: u32,
+    index_size: u32,
+    apart: u32,
+    shift: u32,
+    unused: u32,
 }
 
-/// Where one call's launches go. `held` has the layers, and the pairs if they are the user's memory.
-pub(super) struct Target<'a> {
-    pub call: &'a str,
-    pub stream: &'a Stream,
-    pub on_gpu: &'a GpuStream,
-    pub held: &'a Arc<Held>,
-}
-
-/// Launches on different streams share only the log, so any number may run at once.
+/// It never changes, so any number of its launches may run at once.
 pub(super) struct Launcher {
-    gpu: &'static Gpu,
-    /// The log, then the strips.
-    table: Arc<PooledMemory>,
-    /// The scratch memory of the last launch of many pairs, for the next one on its stream.
-    survey: Option<(LastStream, Arc<PooledMemory>)>,
+    pub gpu: &'static Gpu,
+    strips: PooledMemory,
     strip_count: u32,
-    blocks: u32,
-    largest_grid: u64,
+    bounds: Bounds,
 }
 
-/// The widest access that suits every block of the layer.
-fn access_size(layer: &Region) -> u64 {
-    match (layer.start() | layer.row() | layer.pitch()).trailing_zeros() {
+/// The widest access that suits every block of the layer and of its source.
+fn access_size(layer: &Layer) -> u64 {
+    let Layer { dst, src } = layer;
+    match (dst.start() | dst.row() | dst.pitch() | src.start() | layer.src_pitch()).trailing_zeros()
+    {
         4.. => 16,
         2.. => 4,
         _ => 1,
@@ -92,137 +93,132 @@ fn access_size(layer: &Region) -> u64 {
 }
 
 impl Launcher {
-    /// There is at least one layer.
-    pub fn new(gpu: &'static Gpu, layers: &[Region], blocks: u32) -> Result<Self> {
-        let strips = |layer: &Region| layer.row().div_ceil(STRIP * access_size(layer));
-        let strip_count: u64 = layers.iter().map(strips).sum();
+    pub fn new(gpu: &'static Gpu, layers: &Layers) -> Result<Self> {
+        let strips = |layer: &Layer| layer.dst.row().div_ceil(STRIP * access_size(layer));
+        let strip_count: u64 = layers.all.iter().map(strips).sum();
         if strip_count > MAX_STRIPS {
             return Err(Error::invalid(
                 "one block has more than 32 GiB over all layers, or 2 GiB at odd addresses",
                 "copy blocks this large with a batch",
             ));
         }
-        let mut contents = bytes_of(&Log::zeroed()).to_vec();
-        for layer in layers {
+        let mut strips = Vec::new();
+        for layer @ Layer { dst, src } in &layers.all {
             let size = access_size(layer);
-            for offset in (0..layer.row()).step_by((STRIP * size) as usize) {
-                contents.extend(bytes_of(&Strip {
-                    start: layer.start() + offset,
-                    pitch: layer.pitch(),
-                    count: STRIP.min((layer.row() - offset) / size) as u32,
-                    size: size as u32,
-                }));
-            }
+            strips.extend(
+                (0..dst.row())
+                    .step_by((STRIP * size) as usize)
+                    .map(|offset| Strip {
+                        dst: dst.start() + offset,
+                        src: src.start() + offset,
+                        dst_pitch: dst.pitch(),
+                        src_pitch: layer.src_pitch(),
+                        count: STRIP.min((dst.row() - offset) / size) as u32,
+                        size: size as u32,
+                    }),
+            );
         }
         // Loading may wait for the GPU, which a launch should not.
         KERNELS.function(gpu, Kernel::Move as usize)?;
         Ok(Self {
             gpu,
-            table: PooledMemory::new(gpu, &contents)?.into(),
-            survey: None,
+            strips: PooledMemory::new(gpu, cast_slice(&strips))?,
             strip_count: strip_count as u32,
-            blocks,
-            largest_grid: BLOCKS_PER_PROCESSOR * u64::from(gpu.context.processors),
+            bounds: layers.bounds,
         })
     }
 
-    /// Launches checked pairs, of which there is at least one.
-    pub fn launch_from_host(&mut self, target: Target<'_>, pairs: &[[i32; 2]]) -> Result<()> {
-        let upload =
-            (pairs.len() > INLINE_PAIRS).then(|| PooledMemory::new(self.gpu, cast_slice(pairs)));
-        let upload = upload.transpose()?.map(Arc::new);
-        let placed = Placed {
-            address: upload.as_ref().map_or(0, |it| it.address),
-            count: pairs.len(),
-            wide: false,
-        };
-        let inline = if upload.is_none() { pairs } else { &[] };
-        self.launch(target, placed, inline, upload)
+    /// The scratch memory that the list's launches need to themselves, if any.
+    pub fn survey_bytes(&self, list: List) -> Option<usize> {
+        let bytes = 8 + MAX_PAIRS / 8 + 4 * self.bounds.blocks.min(MAX_WRITERS) as usize;
+        (list.form == Form::Pairs && list.count > FEW_PAIRS).then_some(bytes)
     }
 
-    /// There is at least one pair. They are `inline`, in the `upload` or in the target's memory.
-    pub fn launch(
-        &mut self,
-        target: Target<'_>,
-        pairs: Placed,
-        inline: &[[i32; 2]],
-        upload: Option<Arc<PooledMemory>>,
-    ) -> Result<()> {
-        let survey = (pairs.count > FEW_PAIRS).then(|| self.survey_for(target.on_gpu));
-        let survey = survey.transpose()?;
-        let args = Args {
-            strips: self.table.address + size_of::<Log>() as u64,
-            log: self.table.address,
-            survey: survey.as_ref().map_or(0, |it| it.address),
-            pairs: pairs.address,
-            strip_count: self.strip_count,
-            pair_count: pairs.count as u32,
-            blocks: self.blocks,
-            wide: pairs.wide.into(),
+    /// The list is not empty. It is `inline` if its address is null.
+    pub fn commands(
+        &self,
+        list: List,
+        inline: &[i32],
+        log: u64,
+        survey: Option<u64>,
+    ) -> Result<Vec<Command>> {
+        let (
+            Bounds {
+                blocks,
+                source_blocks,
+                is_apart,
+            },
+            strips,
+        ) = (self.bounds, u64::from(self.strip_count));
+        let resident = BLOCKS_PER_PROCESSOR * u64::from(self.gpu.context.processors);
+        let command = |which: Kernel, grid: u64, threads, shift| {
+            let args = Args {
+                strips: self.strips.address,
+                log,
+                survey: survey.unwrap_or(0),
+                indices: list.address,
+                strip_count: self.strip_count,
+                pair_count: list.count as u32,
+                blocks,
+                source_blocks,
+                index_size: list.index_size as u32,
+                apart: is_apart.into(),
+                shift,
+                unused: 0,
+            };
+            let mut argument = [bytes_of(&args), cast_slice(inline)].concat();
+            argument.resize(size_of::<Args>() + size_of::<[i32; INLINE_INDICES]>(), 0);
+            let function = KERNELS.function(self.gpu, which as usize)?;
+            Ok(Command::Kernel {
+                function,
+                blocks: grid as u32,
+                threads,
+                argument,
+            })
         };
-        let warps = u64::from(self.strip_count) * pairs.count as u64;
-        let moving = warps.div_ceil(THREADS as u64 / 32).min(self.largest_grid) as u32;
-        let surveying = args.pair_count.div_ceil(THREADS);
-        let kernels: &[_] = match survey {
-            None => &[(Kernel::Move, moving)],
-            Some(_) => &[
+        let grid = |groups: u64| (groups * strips).div_ceil(WARPS);
+        let (moving, surveying) = (
+            grid(list.count as u64).min(resident),
+            (list.count as u64).div_ceil(THREADS.into()),
+        );
+        match list.form {
+            Form::Pairs if survey.is_none() => Ok(vec![command(Kernel::Move, moving, THREADS, 0)?]),
+            Form::Pairs => [
                 (Kernel::Claim, surveying),
                 (Kernel::Mark, surveying),
                 (Kernel::MoveSurveyed, moving),
-            ],
-        };
-        let keep = || {
-            (
-                target.held.clone(),
-                self.table.clone(),
-                upload.clone(),
-                survey.clone(),
-            )
-        };
-        target
-            .stream
-            .submit(target.call, target.held, keep, |queue| {
-                kernels.iter().try_for_each(|&(which, blocks)| {
-                    let mut argument = [bytes_of(&args), cast_slice(inline)].concat();
-                    argument.resize(size_of::<Args>() + size_of::<[[i32; 2]; INLINE_PAIRS]>(), 0);
-                    let (function, threads) =
-                        (KERNELS.function(self.gpu, which as usize)?, THREADS);
-                    queue.enqueue(
-                        &Command::Kernel {
-                            function,
-                            blocks,
-                            threads,
-                            argument,
-                        }
-                        .operation(),
-                    )
-                })
-            })
-    }
-
-    /// Scratch memory that nothing uses while the next launch on `stream` runs.
-    fn survey_for(&mut self, stream: &GpuStream) -> Result<Arc<PooledMemory>> {
-        let runs_in_turn = !stream.is_per_thread() && !stream.is_captured()?;
-        if let Some((_, memory)) =
-            (self.survey.as_ref()).filter(|it| runs_in_turn && it.0.is(stream))
-        {
-            return Ok(memory.clone());
+            ]
+            .into_iter()
+            .map(|(which, grid)| command(which, grid, THREADS, 0))
+            .collect(),
+            _ if is_apart => {
+                // Groups stay small, and so quick, for as long as all of them run at once.
+                let grid = |shift: u32| grid(blocks.div_ceil(1 << shift).into());
+                let shift = (0..5).find(|&shift| grid(shift) <= resident).unwrap_or(5);
+                Ok(vec![command(
+                    Kernel::Map,
+                    grid(shift).min(MAX_GRID),
+                    THREADS,
+                    shift,
+                )?])
+            }
+            _ => {
+                // Many blocks get more threads, so that a load still has whole sectors.
+                let threads = (blocks * 4)
+                    .div_ceil(HELD)
+                    .next_power_of_two()
+                    .clamp(THREADS, 1024);
+                let shift = (threads * HELD / blocks).min(STRIP as u32).ilog2();
+                let threads = (blocks << shift)
+                    .div_ceil(HELD)
+                    .next_multiple_of(32.max(1 << shift));
+                Ok(vec![command(
+                    Kernel::Reorder,
+                    (strips * STRIP) >> shift,
+                    threads,
+                    shift,
+                )?])
+            }
         }
-        let bytes = 8 + MAX_PAIRS / 8 + 4 * self.blocks.min(MAX_WRITERS) as usize;
-        let memory = Arc::new(PooledMemory::unspecified(self.gpu, bytes)?);
-        if runs_in_turn {
-            self.survey = Some((LastStream::of(stream), memory.clone()));
-        }
-        Ok(memory)
-    }
-
-    /// The log so far, which starts afresh. No launch may be in flight.
-    pub fn take_log(&self) -> Result<Log> {
-        let mut log = Log::zeroed();
-        self.table.read(bytes_of_mut(&mut log))?;
-        if log.skipped != 0 {
-            self.table.write(bytes_of(&Log::zeroed()))?;
-        }
-        Ok(log)
     }
 }

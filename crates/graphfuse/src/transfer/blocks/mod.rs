@@ -1,9 +1,12 @@
-//! Copying the blocks of a paged cache by pairs of indices.
+//! Copying the blocks of a cache, such as a paged KV cache, by indices.
 
 mod copy;
+mod cpu;
+mod job;
 mod launch;
 mod layers;
+mod map;
 mod pairs;
 
 pub use copy::BlockCopy;
-pub use pairs::BlockIndex;
+pub use map::{BlockIndex, BlockMap};

@@ -6,6 +6,7 @@ use crate::Result;
 use crate::driver::{
     After, Config, Context, Entered, Function, Graph, Instance, MAX_PITCH, Node, Operation, Queue,
 };
+use crate::stream::CpuCode;
 
 /// A command owns no memory: whoever uses one keeps what it points at alive.
 #[derive(Clone)]
@@ -136,6 +137,15 @@ impl Command {
     pub fn can_replace_all(new: &[Self], old: &[Self]) -> bool {
         new.len() == old.len() && new.iter().zip(old).all(|(new, old)| new.can_replace(old))
     }
+}
+
+/// Work whose launches never change, and that the CPU can do too: a table or a block copy.
+pub(crate) trait Routine: CpuCode {
+    /// What messages call it.
+    fn noun(&self) -> &'static str;
+
+    /// The CPU has none. They must not run twice at once.
+    fn commands(&self) -> &[Command];
 }
 
 /// An instance of commands that run one after another.

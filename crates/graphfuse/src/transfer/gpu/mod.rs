@@ -11,7 +11,7 @@ mod stages;
 mod wave;
 
 pub(super) use command::Chain;
-pub(crate) use command::Command;
+pub(crate) use command::{Command, Routine};
 pub(crate) use program::Program;
 pub(crate) use read_back::read_back;
 pub(super) use replay::Replay;

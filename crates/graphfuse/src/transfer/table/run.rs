@@ -13,7 +13,7 @@ use crate::driver::Queue;
 use crate::memory::Held;
 use crate::mutex::lock;
 use crate::stream::{Action, CpuCode};
-use crate::transfer::gpu::{Chain, Command};
+use crate::transfer::gpu::{Chain, Command, Routine};
 use crate::{Device, Error, Result, Skipped, Stream};
 
 /// A batch whose descriptors and count sit in device memory, where an earlier kernel writes them.
@@ -63,9 +63,14 @@ impl SharedTable {
     pub fn kind() -> Kind {
         Kind::Other("table".into())
     }
+}
 
-    /// Its launches, which must not run twice at once. The CPU has none.
-    pub fn commands(&self) -> &[Command] {
+impl Routine for SharedTable {
+    fn noun(&self) -> &'static str {
+        "a table"
+    }
+
+    fn commands(&self) -> &[Command] {
         self.sweep.as_ref().map_or(&[], |sweep| &sweep.commands)
     }
 }
