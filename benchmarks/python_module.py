@@ -77,7 +77,7 @@ def workload(name: str, dsts: list[torch.Tensor], srcs: list[torch.Tensor]) -> N
     our_host, replay_host, their_host = race(batch.run, batch.replay, foreach, wait=False)
     preparing = statistics.median(sample(prepare, 1, False) for _ in range(5)) / 1000
     cells = ours, theirs, theirs / ours, our_host, their_host, their_host / our_host, replay_host, preparing
-    checking = statistics.median(sample(batch._storages.check, 100, False) for _ in range(ROUNDS))
+    checking = statistics.median(sample(batch._entries._storages.check, 100, False) for _ in range(ROUNDS))
     row(f"{name} | {len(dsts)}", *cells, checking)
 
 

@@ -1,6 +1,7 @@
 //! A batch that grows call by call, and is prepared when it first runs.
 
-use graphfuse::{Buffer, Device, Entry};
+use graphfuse::{Buffer, Device, Entry, internal};
+use graphfuse_plan::Region;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 
@@ -8,6 +9,7 @@ use crate::call::call;
 use crate::descriptors::Descriptors;
 use crate::device::{Stream, open};
 use crate::error::Result;
+use crate::plain::Tensors;
 use crate::rows::Rows;
 use crate::shared::Shared;
 
@@ -116,6 +118,32 @@ impl Batch {
                 |(dst, src): (Rows, Rows)| Ok(Entry::copy(dst.wrap(device)?, src.wrap(device)?));
             let entries = copies.into_iter().map(entry).collect::<Result<_>>();
             entries.map(Part::Entries)
+        })
+    }
+
+    /// Appends copying `src` to `dst`, or else zeroing `dst`, and tells whether it could. `owner` holds both.
+    #[allow(unsafe_code)]
+    fn push_plain(
+        &self,
+        py: Python<'_>,
+        dst: &Tensors,
+        src: Option<&Tensors>,
+        owner: Py<PyAny>,
+    ) -> Result<bool> {
+        self.0.with(py, |state| {
+            let device = &state.device;
+            let is_pinned =
+                |it: Region| internal::is_pinned(device, it.start()..it.end()).unwrap_or(false);
+            let Some(ops) = dst.ops(src, device.ordinal(), is_pinned) else {
+                return Ok(false);
+            };
+            // SAFETY: each side lies within a storage that the device reaches. The package holds those
+            // with `owner`, or runs the batch only while they are alive.
+            state.parts.push(Part::Entries(unsafe {
+                internal::entries(device, &ops, owner)
+            }));
+            state.prepared = None;
+            Ok(true)
         })
     }
 

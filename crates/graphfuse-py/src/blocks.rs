@@ -1,7 +1,8 @@
-//! Block copies by pairs of indices.
+//! Block copies.
 
-use graphfuse::Buffer;
+use graphfuse::{BlockMap, Buffer, internal};
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
 
 use crate::call::call;
 use crate::device::{Stream, open};
@@ -14,20 +15,61 @@ pub(crate) struct BlockCopy(Shared<State>);
 
 struct State {
     copy: graphfuse::BlockCopy,
-    /// The last pairs on the GPU. Callers reuse one array, and wrapping it costs more than a launch.
-    pairs: Option<(usize, Buffer<u8>)>,
+    /// The last map on the GPU. Callers reuse one array, and wrapping it costs more than a launch.
+    map: Option<(usize, Buffer<u8>)>,
+}
+
+/// Bytes on a device that never change.
+#[pyclass(frozen, module = "graphfuse._native")]
+pub(crate) struct Constant {
+    #[pyo3(get)]
+    address: u64,
+    _memory: Shared<Buffer<u8>>,
+}
+
+#[pymethods]
+impl Constant {
+    #[new]
+    fn new(py: Python<'_>, device: Option<u32>, bytes: &[u8]) -> Result<Self> {
+        call(py, |_| {
+            let memory = open(device)?.upload(bytes)?;
+            Ok(Self {
+                address: memory.address(),
+                _memory: Shared::new(memory),
+            })
+        })
+    }
 }
 
 #[pymethods]
 impl BlockCopy {
+    /// It reports what it skips together with `sibling`.
     #[new]
-    fn new(py: Python<'_>, device: Option<u32>, layers: Vec<Rows>) -> Result<Self> {
-        call(py, |_| -> Result<_> {
+    fn new(
+        py: Python<'_>,
+        device: Option<u32>,
+        layers: Vec<Rows>,
+        sources: Option<Vec<Rows>>,
+        sibling: Option<&Self>,
+    ) -> Result<Self> {
+        let make = |sibling: Option<&graphfuse::BlockCopy>| {
             let device = open(device)?;
-            let layers = layers.into_iter().map(|layer| layer.wrap(&device));
-            Ok(device.block_copy(layers.collect::<Result<Vec<_>>>()?)?)
-        })
-        .map(|copy| Self(Shared::new(State { copy, pairs: None })))
+            let wrap = |all: Vec<Rows>| {
+                (all.into_iter().map(|it| it.wrap(&device))).collect::<Result<Vec<_>>>()
+            };
+            let (layers, sources) = (wrap(layers)?, sources.map(wrap).transpose()?);
+            Ok(internal::block_copy(
+                &device,
+                &layers,
+                sources.as_deref(),
+                sibling,
+            )?)
+        };
+        let copy = match sibling {
+            Some(sibling) => sibling.0.with(py, |it| make(Some(&it.copy))),
+            None => call(py, |_| make(None)),
+        }?;
+        Ok(Self(Shared::new(State { copy, map: None })))
     }
 
     /// `pairs` holds 64-bit indices.
@@ -42,31 +84,43 @@ impl BlockCopy {
         })
     }
 
-    /// `pairs` is one row of indices, which have 64 bits if `wide` and else 32. `storage` tells apart
-    /// owners that can hand an address on while we hold them.
-    fn run_indirect(
+    /// `indices` have 64 bits.
+    fn gather(&self, py: Python<'_>, indices: &[u8], stream: Option<&Stream>) -> Result<()> {
+        self.0.with(py, |State { copy, .. }| {
+            let stream = Stream::or_default(stream, copy.device())?;
+            Ok(copy.gather_on(&bytemuck::pod_collect_to_vec(indices), stream)?)
+        })
+    }
+
+    /// `map` is one row of `"pairs"`, `"indices"` or a `"mask"`, whose elements have `size` bytes.
+    /// `storage` tells apart owners that can hand an address on while we hold them.
+    fn apply(
         &self,
         py: Python<'_>,
-        pairs: Rows,
-        wide: bool,
+        map: Rows,
+        kind: (PyBackedStr, u8),
         storage: usize,
         stream: Option<&Stream>,
     ) -> Result<()> {
-        self.0.with(py, |State { copy, pairs: last }| {
-            let (stream, now) = (Stream::or_default(stream, copy.device())?, pairs.region()?);
-            let pairs = match last {
+        self.0.with(py, |State { copy, map: last }| {
+            let (stream, now) = (Stream::or_default(stream, copy.device())?, map.region()?);
+            let bytes = match last {
                 Some((owner, last))
                     if (*owner, last.address(), last.len() as u64)
                         == (storage, now.start(), now.row()) =>
                 {
                     last
                 }
-                _ => &mut last.insert((storage, pairs.wrap(copy.device())?)).1,
+                _ => &mut last.insert((storage, map.wrap(copy.device())?)).1,
             };
-            Ok(match wide {
-                true => copy.run_indirect_on(&pairs.cast::<[i64; 2]>()?, stream),
-                false => copy.run_indirect_on(&pairs.cast::<[i32; 2]>()?, stream),
-            }?)
+            let map = match (&*kind.0, kind.1) {
+                ("pairs", 8) => BlockMap::pairs::<i64>(&bytes.cast()?),
+                ("pairs", _) => BlockMap::pairs::<i32>(&bytes.cast()?),
+                ("indices", 8) => BlockMap::gather::<i64>(&bytes.cast()?),
+                ("indices", _) => BlockMap::gather::<i32>(&bytes.cast()?),
+                _ => BlockMap::mask(bytes),
+            };
+            Ok(copy.apply_on(&map, stream)?)
         })
     }
 

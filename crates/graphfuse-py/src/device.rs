@@ -37,6 +37,17 @@ pub(crate) fn device_of(address: u64) -> Result<u32> {
     })
 }
 
+/// Whether the GPU's kernels can reach the host's bytes from `start` to `end`.
+#[pyfunction]
+pub(crate) fn is_pinned(py: Python<'_>, device: u32, start: u64, end: u64) -> Result<bool> {
+    call(py, |_| {
+        Ok(graphfuse::internal::is_pinned(
+            &open(Some(device))?,
+            start..end,
+        )?)
+    })
+}
+
 /// Waits for all of graphfuse's GPU work, and lets go of the arrays that only that work still held.
 #[pyfunction]
 pub(crate) fn synchronize(py: Python<'_>) -> Result<()> {
@@ -84,6 +95,16 @@ impl Stream {
     /// It waits for nothing, so it keeps the GIL.
     fn captured_nodes(&self) -> Result<usize> {
         Ok(graphfuse::internal::captured_nodes(&self.0)?)
+    }
+
+    /// A number that no other capture has, if it is being captured. It keeps the GIL too.
+    fn capture_id(&self) -> Result<Option<u64>> {
+        Ok(graphfuse::internal::capture_id(&self.0)?)
+    }
+
+    /// Keeps `owner` for as long as the work that is now on the stream may run.
+    fn hold(&self, py: Python<'_>, owner: Py<PyAny>) -> Result<()> {
+        Ok(call(py, |_| graphfuse::internal::hold(&self.0, owner))?)
     }
 
     /// Makes `later` wait for this stream, unless only one of them is being captured.

@@ -15,16 +15,17 @@ const IS_COPY: u64 = 2;
 
 /// `DLTensor`, which is also how an unversioned capsule starts.
 #[repr(C)]
-struct RawTensor {
-    data: usize,
-    device: [i32; 2],
-    dimensions: i32,
-    code: u8,
-    bits: u8,
-    lanes: u16,
-    shape: *const i64,
-    strides: *const i64,
-    offset: u64,
+pub(crate) struct RawTensor {
+    pub data: usize,
+    /// Its kind and its ordinal.
+    pub device: [i32; 2],
+    pub dimensions: i32,
+    pub code: u8,
+    pub bits: u8,
+    pub lanes: u16,
+    pub shape: *const i64,
+    pub strides: *const i64,
+    pub offset: u64,
 }
 
 /// `DLManagedTensorVersioned`.

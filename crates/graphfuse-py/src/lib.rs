@@ -15,6 +15,7 @@ mod device;
 mod dlpack;
 mod error;
 mod graphs;
+mod plain;
 mod rows;
 mod shared;
 mod tuner;
@@ -25,11 +26,12 @@ mod _native {
     #[pymodule_export]
     use crate::{
         batch::Batch,
-        blocks::BlockCopy,
+        blocks::{BlockCopy, Constant},
         call::{after_fork, before_fork},
-        device::{Stream, device_of, synchronize},
+        device::{Stream, device_of, is_pinned, synchronize},
         dlpack::read_dlpack,
         graphs::{page_of, report_file, report_graph, write_whole},
+        plain::{Reader, Tensors},
         rows::overlap,
         tuner::Tuner,
         watch::Watch,

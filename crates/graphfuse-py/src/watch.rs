@@ -5,6 +5,8 @@ use std::ptr::with_exposed_provenance;
 
 use pyo3::prelude::*;
 
+use crate::plain::Tensors;
+
 /// Words of memory, each with its address and the value that it should hold.
 #[pyclass(module = "graphfuse._native")]
 #[derive(Default)]
@@ -24,6 +26,19 @@ impl Watch {
     /// Each address must be aligned, and stay readable for as long as this is asked.
     fn add(&mut self, words: Vec<(usize, u64)>) {
         self.words.extend(words);
+    }
+
+    /// Watches the address and the size of each one's storage, which lie at these offsets.
+    fn add_storages(&mut self, tensors: &Tensors, offsets: [usize; 2]) {
+        for storages in tensors.storages.chunk_by(|a, b| a.0 == b.0) {
+            let (object, start, size, ..) = storages[0];
+            self.words.extend(
+                offsets
+                    .map(|at| object as usize + at)
+                    .into_iter()
+                    .zip([start, size]),
+            );
+        }
     }
 
     /// As for `add`.

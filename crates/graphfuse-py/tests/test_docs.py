@@ -2,6 +2,7 @@
 
 import doctest
 import re
+import runpy
 from pathlib import Path
 
 import graphfuse
@@ -28,3 +29,10 @@ def test_example(place, request, tmp_path, monkeypatch):
 def test_the_modules_own_example():
     failed, attempted = doctest.testmod(graphfuse)
     assert attempted and not failed and EXAMPLES
+
+
+@pytest.mark.parametrize("name", ["paged_decode", "vector_env"])
+def test_a_whole_example_agrees_with_pytorch(name, capsys):
+    pytest.importorskip("torch")
+    runpy.run_path(str(Path(__file__).parents[1] / f"examples/{name}.py"), run_name="__main__")
+    assert "the same" in capsys.readouterr().out

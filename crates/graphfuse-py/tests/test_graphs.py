@@ -108,3 +108,24 @@ def test_a_handle_from_nvidias_bindings(torch):
     with pytest.raises(TypeError, match="CUgraphExec"):
         graphfuse.inspect(driver.CUgraphExec(int(graph)))
     driver.cuGraphDestroy(graph)
+
+
+def test_a_graph_from_cuda_core(cupy):
+    core = pytest.importorskip("cuda.core")
+    (device := core.Device()).set_current()
+    rows, stream = cupy.arange(64 * 512).reshape(64, 512), device.create_stream()
+    builder, (row, runtime) = device.create_graph_builder().begin_building(), (rows[0].nbytes, cupy.cuda.runtime)
+    for at in range(32):
+        to, of = rows[32 + at].data.ptr, rows[at].data.ptr
+        runtime.memcpyAsync(to, of, row, runtime.memcpyDeviceToDevice, int(builder.stream.handle))
+    with pytest.raises(ValueError, match="end_building"):
+        graphfuse.inspect(builder)
+    builder.end_building()
+    assert graphfuse.inspect(builder.graph_definition).nodes == 32
+    assert graphfuse.optimize(builder).nodes_after == 1
+    runtime.deviceSynchronize()
+    (instance := builder.complete()).launch(stream)
+    stream.sync()
+    assert (rows[32:] == rows[:32]).all()
+    with pytest.raises(TypeError, match="before complete"):
+        graphfuse.optimize(instance)

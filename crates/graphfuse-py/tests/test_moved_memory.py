@@ -54,7 +54,7 @@ def test_a_storage_that_stays_is_no_error(torch_on, either_check):
 
 def test_storages_are_checked_without_a_call_for_each():
     batch = graphfuse.Batch().zero(pytest.importorskip("torch").ones(8)[2:])
-    assert batch._storages._watch.is_unchanged()
+    assert batch._entries._storages._watch.is_unchanged()
 
 
 @pytest.mark.parametrize("view", [lambda a: a, lambda a: a[1:].view("u1"), memoryview])

@@ -89,7 +89,7 @@ def test_jax_arrays_are_read_only():
 def test_mixed_devices(torch):
     gpu = torch.ones(4, 4, device="cuda")
     refuses(ValueError, r"arrays\[1\] is on cpu, but arrays\[0\] is on cuda:0", lambda b: b.zero([gpu, A]))
-    refuses(ValueError, "src is on cpu, but dst is on cuda:0", lambda b: b.copy(gpu, gpu.cpu().pin_memory()))
+    refuses(ValueError, "src is on cpu, but dst is on cuda:0", lambda b: b.copy(gpu, gpu.cpu()))
     refuses(ValueError, "is on cuda:0, but the batch is on cpu", lambda b: b.zero(A).zero(gpu))
 
 

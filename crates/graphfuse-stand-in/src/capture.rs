@@ -115,11 +115,11 @@ calls! {
         *status = objects().status(stream)?;
     }
 
-    fn cuStreamGetCaptureInfo_v3(stream: CUstream, status: &mut CUstreamCaptureStatus, _id: *mut c_void, graph: &mut usize) {
+    fn cuStreamGetCaptureInfo_v3(stream: CUstream, status: &mut CUstreamCaptureStatus, id: &mut u64, graph: &mut usize) {
         let mut objects = objects();
         *status = objects.status(stream)?;
         if let Ok(Some(it)) = objects.stream(stream).and_then(|it| objects.captured(it)) {
-            *graph = objects.captures.get(it.capture)?.graph;
+            (*id, *graph) = (it.capture as u64, objects.captures.get(it.capture)?.graph);
         }
     }
 }

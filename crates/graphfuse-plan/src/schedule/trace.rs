@@ -210,6 +210,7 @@ impl Trace {
 fn may_move(kind: &Kind) -> bool {
     match kind {
         Kind::Kernel(it) => !(it.attributes.other || it.attributes.sets_condition),
+        Kind::Batch(it) => it.is_lowered,
         Kind::Transfer(it) => it.device().is_some(),
         Kind::OpaqueFill(it) | Kind::OpaqueCopy(it) => it.device.is_some() && it.accesses.is_some(),
         other => *other == Kind::Empty,

@@ -30,10 +30,13 @@ _DLPACK_NAMES = {6: "bool"} | {7 + i: f"float8_{name}" for i, name in enumerate(
 class Storage(NamedTuple):
     """The bytes of a PyTorch storage, which can change while it is held."""
 
+    held: Any
     start: int
     size: int
     used: int
     """How far into them the tensor reaches."""
+    tensor: int
+    """The address of the tensor's C++ object, which may be gone."""
 
 
 @dataclass(slots=True)
@@ -65,12 +68,25 @@ class Array:
         return 0 in self.shape or self.itemsize == 0
 
     @property
+    def span(self) -> tuple[int, int]:
+        """Its lowest address, and the bytes from there to its last."""
+        reaches = [(count - 1) * step for count, step in zip(self.shape, self.strides)]
+        return self.address + sum(it for it in reaches if it < 0), sum(map(abs, reaches)) + self.itemsize
+
+    @property
     def dtype_name(self) -> str:
         return str(self.dtype).removeprefix("torch.")
 
     def require_writable(self) -> None:
         if not self.writable:
             raise invalid(f"{self.name} is read-only", "write to a writable array, such as a copy of this one")
+
+    def require_dtype_of(self, src: Array) -> None:
+        if self.dtype is not src.dtype and self.dtype_name != src.dtype_name:
+            raise wrong_type(
+                f"{self.name} is of dtype {self.dtype_name}, but {src.name} is of {src.dtype_name}",
+                "a copy does not convert: give them one dtype, or view one as the other's",
+            )
 
     def require_whole_elements(self) -> None:
         if not self.owns_gaps:
@@ -80,15 +96,30 @@ class Array:
             )
 
 
-def read_all(arrays: Any, name: str) -> list[Array]:
-    """One array, or an iterable of them."""
-    if is_array(arrays):
-        return [read(arrays, name)]
-    if isinstance(arrays, Mapping):
-        raise wrong_type(f"{name} is a mapping", "pass its .values()")
-    if not isinstance(arrays, Iterable):
-        raise _not_an_array(arrays, name)
-    return [read(array, f"{name}[{index}]") for index, array in enumerate(arrays)]
+class Given(NamedTuple):
+    """An argument that is one array or an iterable of them, not yet read."""
+
+    name: str
+    items: list[Any]
+    is_one: bool = False
+    allows_none: bool = False
+
+    def place(self, index: int) -> str:
+        return self.name if self.is_one else f"{self.name}[{index}]"
+
+    def read(self) -> list[Array]:
+        return [read(it, self.place(at)) for at, it in enumerate(self.items) if it is not None or not self.allows_none]
+
+
+def listed(arrays: Any, name: str, allows_none: bool = False) -> Given:
+    if type(arrays) not in (list, tuple):
+        if is_array(arrays) or allows_none and arrays is None:
+            return Given(name, [arrays], True, allows_none)
+        if isinstance(arrays, Mapping):
+            raise wrong_type(f"{name} is a mapping", "pass its .values()")
+        if not isinstance(arrays, Iterable):
+            raise _not_an_array(arrays, name)
+    return Given(name, list(arrays), False, allows_none)
 
 
 def is_array(value: object) -> bool:
@@ -123,22 +154,36 @@ def read(array: Any, name: str) -> Array:
     raise _not_an_array(array, name)
 
 
-def common_device(arrays: Sequence[Array]) -> int | None:
-    """The device of all of them. There is at least one."""
-    first = arrays[0]
+def common_device(arrays: Sequence[Array], gpu: int | None = None) -> int | None:
+    """The device that works on them: `gpu`, or else the one that some are on. A GPU reaches pinned memory too."""
+    reason = "the batch"
+    if gpu is None and (first := next((it for it in arrays if it.device is not None), None)):
+        gpu, reason = first.device, first.name
     for array in arrays:
-        if array.device != first.device:
+        if gpu is None or array.device == gpu:
+            continue
+        problem = f"{array.name} is on {device_name(array.device)}, but {reason} is on {device_name(gpu)}"
+        if array.device is not None:
+            raise invalid(problem, "move them to one device, or give each device's arrays a call of their own")
+        start, size = array.span
+        if not _native.is_pinned(gpu, start, start + size):
             raise invalid(
-                f"{array.name} is on {device_name(array.device)}, but {first.name} is on {device_name(first.device)}",
-                "move them to one device, or give each device's arrays a call of their own",
+                f"{problem}, which cannot reach pageable memory",
+                "pin it once and reuse it, as with pin_memory() or cupyx.empty_pinned, or move it to the GPU",
             )
-    return first.device
+    return gpu
+
+
+def dlpack_dtype(code: int, bits: int) -> str:
+    return _DLPACK_NAMES.get(code) or f"{_DLPACK_KINDS.get(code, f'kind{code}_')}{bits}"
 
 
 def _not_an_array(value: object, name: str) -> TypeError:
     fix = "pass an array that speaks DLPack, __cuda_array_interface__ or the buffer protocol, or a flat list of them"
     if value is None:
         fix = "leave it out; a gradient is None before the first backward pass, and after zero_grad(set_to_none=True)"
+    elif callable(value):
+        fix = "call it; only a Batch(follow=True) takes a function, which it calls on every run"
     return wrong_type(f"{name} is {type_name(value)}, not an array", fix)
 
 
@@ -201,7 +246,8 @@ def _from_torch(tensor: Any, name: str) -> Array:
             f"{name} needs {end} bytes, but its storage has been resized to {nbytes}",
             "pass it while it has its memory",
         )
-    device, state = tensor.get_device() if tensor.is_cuda else None, Storage(address - offset, nbytes, end)
+    device = tensor.get_device() if tensor.is_cuda else None
+    state = Storage(storage, address - offset, nbytes, end, tensor._cdata)
     return Array(name, address, shape, strides, size, tensor.dtype, device, True, storage, "torch", state)
 
 
@@ -264,8 +310,7 @@ def _from_dlpack(array: Any, name: str) -> Array:
     if device is not None:
         # Its library has put the work that makes it before this stream. Ours may run on any.
         _native.Stream(device, _LEGACY_STREAM, None).synchronize()
-    dtype = _DLPACK_NAMES.get(tensor.code) or f"{_DLPACK_KINDS.get(tensor.code, f'kind{tensor.code}_')}{tensor.bits}"
-    dtype += f"x{tensor.lanes}" if tensor.lanes != 1 else ""
+    dtype = dlpack_dtype(tensor.code, tensor.bits) + (f"x{tensor.lanes}" if tensor.lanes != 1 else "")
     shape = tuple(tensor.shape)
     strides = [stride * size for stride in tensor.strides] if tensor.strides else _compact_strides(shape, size)
     # JAX's arrays never change, which its capsules are too old to say.

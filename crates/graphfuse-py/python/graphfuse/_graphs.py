@@ -96,8 +96,8 @@ def optimize(graph: Any) -> Report:
     """Fuses a graph's fills and copies in place, wherever that is faster. It runs nothing, and no result changes.
 
     `graph` is a `torch.cuda.CUDAGraph(keep_graph=True)` whose capture has ended: its `replay` then runs the faster
-    graph. Or it is the handle of a live `CUgraph` or `cudaGraph_t`, which you then instantiate. The graph owns all
-    that it needs, so the report may be dropped.
+    graph. Or it is cuda.core's `GraphBuilder` or `GraphDefinition`, or the handle of a live `CUgraph` or `cudaGraph_t`,
+    which you then instantiate. The graph owns all that it needs, so the report may be dropped.
     """
     if _is_a(graph, "cupy", "Graph"):
         raise wrong_type(
@@ -130,6 +130,23 @@ def _is_a(graph: object, library: str, name: str) -> bool:
     return isinstance(graph, getattr(kind, "_replaced", kind))
 
 
+def _definition(graph: Any) -> object:
+    """The handle in a builder or a definition of cuda.core's."""
+    names = {it.__name__ for it in type(graph).__mro__}
+    if "Graph" in names:
+        raise wrong_type(
+            "cuda.core has instantiated this graph, and an instance can be neither read nor changed",
+            "pass its GraphBuilder before complete(), or its GraphDefinition before instantiate()",
+        )
+    if "GraphBuilder" in names:
+        try:
+            return int(graph.graph_definition.handle)
+        except (AttributeError, RuntimeError) as error:
+            fix = "pass the first builder after its end_building(), which needs cuda.core 1.1"
+            raise invalid(f"the builder gives no graph: {error}", fix) from None
+    return int(graph.handle) if "GraphDefinition" in names else graph
+
+
 def _handle(graph: Any) -> int:
     if _is_a(graph, "torch", "CUDAGraph"):
         try:
@@ -143,6 +160,8 @@ def _handle(graph: Any) -> int:
             ) from None
     if _is_a(graph, "cupy", "Graph"):
         graph = graph.graph
+    elif any(it.__module__.startswith("cuda.core") for it in type(graph).__mro__):
+        graph = _definition(graph)
     elif isinstance(graph, ctypes.c_void_p):
         graph = graph.value or 0
     elif type(graph).__name__ in _HANDLE_TYPES:
@@ -150,7 +169,7 @@ def _handle(graph: Any) -> int:
     if not isinstance(graph, int) or isinstance(graph, bool):
         raise wrong_type(
             f"graph is {type_name(graph)}, and not a CUDA graph",
-            "pass a torch.cuda.CUDAGraph(keep_graph=True), or a CUgraph or cudaGraph_t as an int",
+            "pass a torch.cuda.CUDAGraph(keep_graph=True), cuda.core's GraphBuilder, or a CUgraph or cudaGraph_t as an int",
         )
     if not 4096 <= graph < 1 << 64:
         raise invalid(f"{graph} is not a graph's handle", "end the capture first, and check that it succeeded")

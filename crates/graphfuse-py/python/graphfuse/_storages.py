@@ -5,39 +5,52 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from . import _native
 from ._arrays import Array
 from ._errors import invalid
+
+Numbered = list[tuple[Array, int | None]]
+"""Each array comes with the number of its entry, if it has one."""
 
 
 class Storages:
     """The storages under some tensors, as they were when those were read."""
 
     def __init__(self) -> None:
-        self._arrays: list[tuple[Array, int | None]] = []
+        self._arrays: list[Callable[[], Numbered]] = []
         self._watched: set[tuple[int, int, int]] = set()
         self._watch: _native.Watch | None = _native.Watch()
 
-    def add(self, arrays: Iterable[tuple[Array, int | None]]) -> None:
-        """Each array comes with the number of its entry, if it has one."""
-        new = [(array, entry) for array, entry in arrays if array.storage and not array.is_empty]
-        states = {(array.owner._cdata, *array.storage[:2]) for array, _ in new if array.storage} - self._watched
-        self._arrays += new
+    def add(self, arrays: Numbered) -> None:
+        storages = [array.storage for array, _ in arrays if array.storage and not array.is_empty]
+        if not storages:
+            return
+        states = {(it.held._cdata, it.start, it.size) for it in storages} - self._watched
+        self._arrays.append(lambda: arrays)
         self._watched |= states
-        if states and self._watch and (offsets := field_offsets()):
+        if self._watch and (offsets := field_offsets()):
             self._watch.add([(own + at, value) for own, *fields in states for at, value in zip(offsets, fields)])
-        elif states:
+        else:
+            self._watch = None
+
+    def add_plain(self, tensors: Iterable[_native.Tensors], arrays: Callable[[], Numbered]) -> None:
+        """`arrays` holds their storages, and describes them if that is ever needed."""
+        self._arrays.append(arrays)
+        if self._watch and (offsets := field_offsets()):
+            for it in tensors:
+                self._watch.add_storages(it, offsets)
+        else:
             self._watch = None
 
     def check(self) -> None:
         if self._watch and self._watch.is_unchanged():
             return
-        for array, entry in self._arrays:
-            if array.storage and (
-                array.owner.data_ptr() != array.storage.start or array.owner.nbytes() < array.storage.used
-            ):
+        for array, entry in (it for arrays in self._arrays for it in arrays()):
+            if not (was := array.storage) or array.is_empty:
+                continue
+            if was.held.data_ptr() != was.start or was.held.nbytes() < was.used:
                 place = array.name if entry is None else f"entry {entry}: {array.name}"
                 raise invalid(
                     f"{place}, of shape {array.shape} and dtype {array.dtype_name}, has lost the memory that it had: "

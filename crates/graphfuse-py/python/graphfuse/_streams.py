@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import sys
 from collections.abc import Callable, Iterable
@@ -19,11 +20,9 @@ _MOST_OPEN = 128
 class Streams:
     """Chooses the stream for work on some arrays."""
 
-    def __init__(self, device: int | None, arrays: Iterable[Array] = (), earlier: Streams | None = None) -> None:
-        self.device = device
-        self.libraries: set[str] = {array.library for array in arrays if array.library}
-        self.libraries |= earlier.libraries if earlier else set()
-        self._current = _current(device, self.libraries)
+    def __init__(self, device: int | None, libraries: frozenset[str] = frozenset()) -> None:
+        self.device, self.libraries = device, libraries
+        self._current = _current(device, libraries)
 
     def choose(self, stream: Any) -> Stream | None:
         """The given stream or else the current one, or `None` on the CPU."""
@@ -34,7 +33,22 @@ class Streams:
         return _wrap(stream, self.device)
 
 
-def _current(device: int | None, libraries: set[str]) -> Callable[[], Stream | None]:
+TORCH = frozenset(["torch"])
+streams_of = functools.cache(Streams)
+
+
+def libraries_of(arrays: Iterable[Array]) -> frozenset[str]:
+    """Those that have a say in the stream. Pinned memory belongs to none."""
+    return frozenset(array.library for array in arrays if array.library and array.device is not None)
+
+
+def torch_capture(device: int) -> int | None:
+    """The number of the capture that PyTorch's current stream is in."""
+    stream = streams_of(device, TORCH).choose(None)
+    return stream.capture_id() if stream else None
+
+
+def _current(device: int | None, libraries: frozenset[str]) -> Callable[[], Stream | None]:
     if device is None:
         return lambda: None
     if not libraries:

@@ -14,6 +14,6 @@ pub(crate) use gpu::{Gpu, Retiring};
 pub use handle::Device;
 pub(crate) use handle::{PerDevice, State};
 pub(crate) use library::Library;
-pub(crate) use place::{HostMappings, place_of};
+pub(crate) use place::{HostMappings, is_pinned, place_of};
 pub(crate) use pool::PooledMemory;
 pub(crate) use stream::{GpuStream, LastStream, waited_in_capture};

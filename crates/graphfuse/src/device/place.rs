@@ -31,6 +31,20 @@ pub(crate) fn place_of(context: &'static Context, address: u64) -> Result<Place>
     }
 }
 
+/// Whether all of `bytes` is pinned host memory that the context's kernels can reach.
+pub(crate) fn is_pinned(context: &'static Context, bytes: Range<u64>) -> Result<bool> {
+    let (_entered, mut next) = (context.enter_relaxed()?, bytes.start);
+    while next < bytes.end {
+        let pointer = Pointer::in_full(next)?;
+        if pointer.kind() != MemoryKind::Pinned || !pointer.is_reachable() {
+            return Ok(false);
+        }
+        // Memory is pinned by the page.
+        next = pointer.run().map_or((next | 0xFFF) + 1, |run| run.end);
+    }
+    Ok(true)
+}
+
 /// The addresses that this process can read, in order. Only Linux tells. The driver has one answer
 /// for ordinary host memory and for none at all.
 pub(crate) struct HostMappings(Option<Vec<Range<u64>>>);

@@ -63,6 +63,10 @@ impl GpuStream {
         self.stream().is_captured(&self.gpu.context.enter()?)
     }
 
+    pub fn capture_id(&self) -> Result<Option<u64>> {
+        self.stream().capture_id()
+    }
+
     pub fn captured_nodes(&self) -> Result<usize> {
         self.stream().captured_nodes()
     }

@@ -112,20 +112,31 @@ impl Stream {
         ask(|it| unsafe { self.context.api.cuGraphGetNodes(graph, null_mut(), it) })
     }
 
-    fn captured_graph(&self) -> Result<CUgraph> {
-        let (api, mut graph) = (self.context.api, CUgraph::NULL);
-        // SAFETY: both answers go to locals, and those that we leave out are optional.
+    /// A number that no other capture has, if it is being captured.
+    pub fn capture_id(&self) -> Result<Option<u64>> {
+        let (_entered, (status, id, _)) = (self.context.enter()?, self.capture_info()?);
+        Ok((status != CU_STREAM_CAPTURE_STATUS_NONE).then_some(id))
+    }
+
+    fn capture_info(&self) -> Result<(CUstreamCaptureStatus, u64, CUgraph)> {
+        let (api, mut id, mut graph) = (self.context.api, 0, CUgraph::NULL);
+        // SAFETY: the answers go to locals, and those that we leave out are optional.
         let status = ask(|it| unsafe {
             api.cuStreamGetCaptureInfo(
                 self.raw,
                 it,
-                null_mut(),
+                &mut id,
                 &mut graph,
                 null_mut(),
                 null_mut(),
                 null_mut(),
             )
         })?;
+        Ok((status, id, graph))
+    }
+
+    fn captured_graph(&self) -> Result<CUgraph> {
+        let (status, _, graph) = self.capture_info()?;
         if status != CU_STREAM_CAPTURE_STATUS_ACTIVE {
             return Err(Error::new(
                 ErrorKind::Busy,

@@ -1,5 +1,6 @@
 //! What the command, the Python module, the benchmarks and the tests need. It may change in any release.
 
+mod foreign;
 mod unfused;
 
 use std::time::{Duration, Instant};
@@ -13,6 +14,7 @@ use crate::driver::{After, Graph, Pointer};
 pub use crate::interrupt::{poll_until, set_interrupt};
 use crate::transfer::{self, Command, Form};
 use crate::{Batch, Device, Entry, Result, Stream};
+pub use foreign::{block_copy, capture_id, entries, hold, is_pinned};
 pub use unfused::Unfused;
 
 /// Makes `later` wait for `earlier`, unless only one is being captured, so that its work does not run now.

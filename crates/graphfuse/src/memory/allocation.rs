@@ -113,6 +113,20 @@ impl Allocation {
         allocation.register()
     }
 
+    /// Stands for many pieces of memory that lie within `bytes`. No descriptor can name it.
+    ///
+    /// # Safety
+    /// As for [`Device::wrap`](crate::Device::wrap), for each window that is made of it.
+    pub unsafe fn spanning(state: &'static State, bytes: Range<u64>, owner: Owner) -> Arc<Self> {
+        let storage = Storage::Foreign { _owner: owner };
+        Arc::new(Self::of(
+            state,
+            bytes.start,
+            bytes.end - bytes.start,
+            storage,
+        ))
+    }
+
     /// Stands for the memory of an allocation node. No descriptor can name it.
     pub fn scratch(state: &'static State, graph: u64, start: u64, bytes: u64) -> Arc<Self> {
         Arc::new(Self::of(state, start, bytes, Storage::Scratch(graph)))

@@ -69,21 +69,32 @@ class Borrowed:
 
     def note(self, tensor: Any, operator: str, line: str) -> None:
         for part in _parts(tensor):
-            storage = part.untyped_storage()
-            start, root = storage.data_ptr(), part if part._base is None else part._base
-            pool = self._segments.pool_of(start)
-            # Otherwise the capture has allocated it, or has read its value.
-            is_older = pool is not None or (part.is_pinned() if part.is_cpu else not storage.resizable())
-            if not is_older or not part.numel() or root._cdata in self._tensors:
+            root = part if part._base is None else part._base
+            if not part.numel() or root._cdata in self._tensors:
                 continue
             use = Use(tuple(root.shape), root.dtype, operator, line)
-            if pool and pool == self._pool:
-                self.shared.setdefault(start, (StorageWeakRef(storage), storage.nbytes(), use))
-                continue
-            # Another graph goes on writing its outputs, and another library's array outlives a tensor over it.
-            needs_owner = storage.resizable() and not (pool and any(pool))
-            self._storages.setdefault(storage._cdata, _Storage(storage, start, storage.nbytes(), use, needs_owner))
-            self._tensors[root._cdata] = torch._C._WeakTensorRef(root), _place(root._cdata), use
+            if self._borrow(part.untyped_storage(), use, part.is_cpu and part.is_pinned()):
+                self._tensors[root._cdata] = torch._C._WeakTensorRef(root), _place(root._cdata), use
+
+    def note_storage(self, storage: Any, use: Use) -> None:
+        """For a batch, which may have been the storage's only owner all along."""
+        is_new = storage._cdata not in self._storages
+        if self._borrow(storage, use, not storage.is_cuda) and is_new:
+            self._storages[storage._cdata].needs_owner &= torch._C._storage_Use_Count(storage._cdata) > 1
+
+    def _borrow(self, storage: Any, use: Use, is_pinned: bool) -> bool:
+        start = storage.data_ptr()
+        pool = self._segments.pool_of(start)
+        # Otherwise the capture has allocated it, or has read its value.
+        if pool is None and (storage.resizable() if storage.is_cuda else not is_pinned):
+            return False
+        if pool and pool == self._pool:
+            self.shared.setdefault(start, (StorageWeakRef(storage), storage.nbytes(), use))
+            return False
+        # Another graph goes on writing its outputs, and another library's array outlives a tensor over it.
+        needs_owner = storage.resizable() and not (pool and any(pool))
+        self._storages.setdefault(storage._cdata, _Storage(storage, start, storage.nbytes(), use, needs_owner))
+        return True
 
     def seal(self) -> None:
         """Comes once the capture has ended."""

@@ -54,8 +54,10 @@ class Holder:
             self._first = self._first[0], min(self._first[1], self._large_pool()[1]), 0
         if self._large.limit and any(it.nbytes > self._largest for it in results):
             self._large.limit = 0
-        for tensor in tensors:
-            storage = tensor.untyped_storage()
+        self.watch(it.untyped_storage() for it in tensors)
+
+    def watch(self, storages: Iterable[Any]) -> None:
+        for storage in storages:
             size = storage.nbytes()
             if 0 < size <= (self._large if size > MIB else self._small).limit:
                 self._alive[storage._cdata] = storage, size, self._now

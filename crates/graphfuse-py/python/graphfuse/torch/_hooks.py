@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from .. import _observer
 from .._errors import type_name, wrong_type
 from ._schemas import Schema, may_launch, schema_of
 from ._tensors import as_transfer, is_ordinary, tensors_in, whole
@@ -84,11 +85,11 @@ def tracing(tracer: Tracer) -> Iterator[None]:
                 )
         _thread.is_paused = bool(_C._dynamo.eval_frame.get_eval_frame_callback())
         key.use(key.key, not _thread.is_paused)
-        _tracer = tracer
+        _tracer, _observer.observe = tracer, _observe
         try:
             yield
         finally:
-            _tracer, _thread.is_paused = None, False
+            _tracer, _observer.observe, _thread.is_paused = None, None, False
             key.use(key.key, False)
 
 
@@ -171,6 +172,15 @@ def _launching(describe: Callable[..., None]) -> Callable[..., Any]:
         return result
 
     return run
+
+
+def _observe(launch: _observer.Launch, run: Callable[[], None]) -> None:
+    tracer = _active()
+    start = tracer and tracer.start()
+    run()
+    if tracer and start and (nodes := tracer.guarded(tracer.added, start)):
+        with _key().Plainly(), _key().Without(_key().set):
+            tracer.guarded(tracer.note_launch, start, nodes, launch)
 
 
 def _note_triton(tracer: Tracer, start: Start, nodes: tuple[int, int], kernel: Any, args: tuple[Any, ...]) -> None:

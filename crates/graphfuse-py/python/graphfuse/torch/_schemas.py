@@ -70,6 +70,9 @@ def declare(operator: Any, *, writes: Iterable[str] = ()) -> None:
 
 def may_launch(name: str) -> bool:
     """Not if it is a view, or only calls other operators. Whatever it launches all the same is a barrier."""
+    if name.startswith("graphfuse::"):
+        # Our own launches tell the tracer themselves.
+        return False
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
     if has_kernel("CompositeImplicitAutograd") and not has_kernel("CUDA"):
         return False

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 
-from ._borrowed import Borrowed
+from .._observer import Launch
+from ._borrowed import Borrowed, Use
 from ._holding import Holder
 from ._lines import current_line
 from ._tensors import Side, Span, Transfer, doubt_about, exported, is_ordinary, span
 
 OUTSIDE = "PyTorch does not know what it touches"
+_EXPORTED = "it touches memory that another process has, and may be watching"
 
 
 @dataclasses.dataclass(slots=True)
@@ -107,7 +110,7 @@ class Tracer:
                 if measure is span and spans[-1][1] > tensor.nbytes:
                     operator.gapped.append((tuple(tensor.shape), tensor.itemsize, (spans[-1][0], tensor.stride())))
                 if self._exported and tensor.untyped_storage()._cdata in self._exported:
-                    operator.doubt = "it touches memory that another process has, and may be watching"
+                    operator.doubt = _EXPORTED
         for inner in self._operators[start.operators :]:
             operator.reads += inner.reads
             operator.writes += inner.writes
@@ -115,6 +118,29 @@ class Tracer:
         self._operators[start.operators :] = [operator]
         self._holder.note(used, () if operator.doubt else results)
         return operator
+
+    def note_launch(self, start: Start, nodes: tuple[int, int], launch: Launch) -> None:
+        """Comes after a batch or a block copy."""
+        doubt = "it has a fence, so something may be watching" if launch.is_fenced else None
+        operator, storages = self.note(start, nodes, launch.name, ((), ()), doubt), []
+        for arrays, spans in ((launch.reads, operator.reads), (launch.writes, operator.writes)):
+            for array in (it for it in arrays if not it.is_empty):
+                if array.storage and self.borrowed:
+                    self.borrowed.note_storage(
+                        array.storage.held, Use(array.shape, array.dtype, launch.name, operator.line)
+                    )
+                if array.device != self.device.index:
+                    operator.doubt = operator.doubt or f"it touches memory outside {self.device}"
+                    continue
+                spans.append(array.span)
+                if spans[-1][1] > math.prod(array.shape) * array.itemsize:
+                    side = spans[-1][0], (*map(abs, array.strides), 1)
+                    operator.gapped.append(((*array.shape, array.itemsize), 1, side))
+                if array.storage:
+                    storages.append(array.storage.held)
+        if any(it._cdata in self._exported for it in storages):
+            operator.doubt = _EXPORTED
+        self._holder.watch(storages)
 
     def finish(self, nodes: int) -> list[Operator]:
         """The operators, with one more for each run of nodes that none has made."""
