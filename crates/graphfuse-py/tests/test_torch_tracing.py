@@ -234,3 +234,20 @@ def test_enable_replaces_the_class_and_puts_it_back():
 def test_importing_graphfuse_imports_no_pytorch():
     code = "import graphfuse, sys; assert 'torch' not in sys.modules; assert graphfuse.torch.enable"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_batches_and_block_copies_tell_what_they_touch():
+    a, b, wide, template = torch.ones(4), torch.ones(4), torch.ones(4, 6), torch.ones(6)
+    batch, reset = graphfuse.Batch().copy(a, b).zero(wide[:, 2:4]), graphfuse.BlockCopy(wide, source=template)
+    fenced = graphfuse.Batch().zero(a).fence().zero(b)
+    first, second, third = traced(lambda: (batch.run(), reset.where([True] * 4), fenced.run()))
+    assert (first.name, first.doubt, second.name, second.doubt) == (
+        "graphfuse::batch",
+        None,
+        "graphfuse::block_copy",
+        None,
+    )
+    assert first.reads == [(b.data_ptr(), 16)] and first.writes == [(a.data_ptr(), 16), (wide.data_ptr() + 8, 80)]
+    assert first.gapped == [((4, 2, 4), 1, (wide.data_ptr() + 8, (24, 4, 1)))]
+    assert second.reads == [(template.data_ptr(), 24)] and second.writes == [(wide.data_ptr(), 96)]
+    assert "fence" in third.doubt

@@ -1,7 +1,6 @@
 //! Capturing streams, and the calls that spoil a capture.
 
 use std::cell::Cell;
-use std::ffi::c_void;
 
 use graphfuse_sys::*;
 

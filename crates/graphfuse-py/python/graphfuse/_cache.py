@@ -88,7 +88,7 @@ class Cache:
             found, launch = None, functools.partial(self._apply_from_host, form, given, on)
         else:
             launch = self._from_gpu(form, found, on, stream is None, holds_map)
-        if (observe := _observer.observe) and on:
+        if observe := _observer.observe:
             observe(
                 _observer.Launch("graphfuse::block_copy", [*self._reads, *filter(None, [found])], self.layers), launch
             )

@@ -106,7 +106,7 @@ class Entries:
             return
         self._storages.check()
         launch, on = native.replay if as_graph else native.run, self._streams.choose(stream)
-        if (observe := _observer.observe) and on:
+        if observe := _observer.observe:
             steps = self.steps()
             reads, writes = [it for step in steps for it in step.src], [it for step in steps for it in step.dst]
             is_fenced = any(step.verb == "fence" for step in steps)

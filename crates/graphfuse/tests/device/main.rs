@@ -22,6 +22,7 @@ mod blocks;
 mod capture;
 #[cfg(feature = "cudarc")]
 mod cudarc;
+mod frameworks;
 mod graphs;
 mod guards;
 mod lifetimes;
@@ -57,6 +58,7 @@ const MODULES: &[&[Test]] = &[
     graphs::relaunches::TESTS,
     graphs::updates::TESTS,
     graphs::values::TESTS,
+    frameworks::TESTS,
     guards::TESTS,
     lifetimes::TESTS,
     live::declared::TESTS,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use graphfuse::internal::Tuner;
-use graphfuse::{Buffer, CapturedGraph, Device, Result, Verdict};
+use graphfuse::{Buffer, CapturedGraph, Device, Entry, Result, Verdict};
 use graphfuse_plan::graph::Accesses;
 use graphfuse_plan::schedule::{Allocator, Operator};
 use graphfuse_plan::{Op, Region};
@@ -16,6 +16,7 @@ use crate::raw::{cuda, handle};
 tests! {
     Gpu: [
         declared_kernels_run_side_by_side,
+        declared_batches_do_too,
         tuning_and_verifying_leave_memory_as_it_was,
         a_wrong_declaration_is_caught,
         an_update_gives_back_the_captured_order,
@@ -159,6 +160,59 @@ fn declared_kernels_run_side_by_side(device: &Device) -> Outcome {
     assert_eq!(chains.roots(), CHAINS);
     chains.raw.plain().run(device);
     assert_eq!(chains.bytes.download()?, expected(1, in_turn));
+    Ok(())
+}
+
+fn declared_batches_do_too(device: &Device) -> Outcome {
+    let (stream, mut rows) = (device.stream()?, Vec::new());
+    for chain in 0..CHAINS as u8 {
+        rows.push(device.upload(&[[chain + 1; 8].as_slice(), &[0; 8 * STEPS]].concat())?);
+    }
+    let block = |at: usize, step: usize| {
+        rows[in_turn(at)]
+            .slice(8 * (at / CHAINS + step)..)
+            .and_then(|it| it.slice(..8))
+    };
+    // SAFETY: the stream is live.
+    unsafe { cuda().cuStreamBeginCapture(handle(&stream), CU_STREAM_CAPTURE_MODE_RELAXED) }?;
+    for at in 0..CHAINS * STEPS {
+        let (src, dst) = (block(at, 0)?, block(at, 1)?);
+        let entries = [
+            Entry::copy(dst.slice(..3)?, src.slice(5..)?),
+            Entry::copy(dst.slice(3..)?, src.slice(..5)?),
+        ];
+        device.batch(entries)?.run_on(&stream)?;
+    }
+    // SAFETY: as above.
+    let graph = super::ask(|it| unsafe { cuda().cuStreamEndCapture(handle(&stream), it) });
+    let chains = Chains {
+        kernels: nodes(graph),
+        raw: Raw { graph, last: None },
+        bytes: rows[0].clone(),
+    };
+    let mut graph = chains.raw.borrowed();
+    for (at, node) in chains.kernels.iter().enumerate() {
+        // SAFETY: these are the batch's two sides.
+        unsafe {
+            graph.declare(
+                "batch",
+                &[node.0],
+                &[span(&block(at, 0)?)],
+                &[span(&block(at, 1)?)],
+            )
+        }?;
+    }
+    // SAFETY: the graph is sound to launch, and nothing else uses its memory.
+    assert_eq!(unsafe { graph.verify(&[]) }?.verdict, Verdict::Identical);
+    graph.optimise()?;
+    assert_eq!(
+        (chains.roots(), nodes(chains.raw.graph).len()),
+        (CHAINS, CHAINS * STEPS)
+    );
+    chains.raw.plain().run(device);
+    for (row, value) in rows.iter().zip(1..) {
+        assert_eq!(row.download()?, [value; 8 * (STEPS + 1)]);
+    }
     Ok(())
 }
 
