@@ -85,9 +85,24 @@ def test_random_views_are_read_as_pytorch_assigns_them(torch_on, rng, monkeypatc
         theirs = ours.clone()
         view(theirs).copy_(view(source))
         cleared(theirs[:]).zero_()
-        graphfuse.Batch().copy([view(ours)], [view(source)]).zero(cleared(ours)).run()
+        graphfuse.Batch(follow=rng.random() < 0.5).copy([view(ours)], [view(source)]).zero(cleared(ours)).run()
         assert torch.equal(ours, theirs)
     assert not one_by_one or not hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
+
+
+def test_host_tensors_among_a_gpus_are_checked_on_every_run(torch):
+    gpu, now = torch.zeros(4, device="cuda"), [torch.ones(4).pin_memory()]
+    batch = graphfuse.Batch(follow=True).zero(None).copy(gpu, now)
+    batch.run()
+    now[:] = [torch.zeros(4)]
+    for refused in (
+        batch,
+        graphfuse.Batch(follow=True).zero(now).zero(gpu),
+        graphfuse.Batch(follow=True).zero([gpu, *now]),
+    ):
+        with pytest.raises(ValueError, match="is on cpu"):
+            refused.run()
+    assert gpu.all()
 
 
 def test_on_another_stream_or_in_a_capture_it_holds_what_it_uses(torch):

@@ -139,7 +139,7 @@ template <class A, class B, class C> INLINE void copy_blocks(const Args &args, A
         for (u32 first = 0; first < args.pair_count; first += 32) {
             if (!suspects(first)) continue;
             u32 i = first + threadIdx.x % 32;
-            Pair pair = i < args.pair_count ? load_pair(args, i) : Pair{};
+            Pair pair = i < args.pair_count ? load_pair(args, i) : Pair{-1, -1};
             for (u32 left = __ballot_sync(~0u, runs(args, pair) && is_tangled(i, pair)); left; left &= left - 1) {
                 u32 lane = __ffs(left) - 1;
                 move(aim(strip, __shfl_sync(~0u, (u32)pair.src, lane), __shfl_sync(~0u, (u32)pair.dst, lane)));
@@ -224,7 +224,7 @@ KERNEL graphfuse_blocks_claim(const Args args) {
 // The second. A writer that is left over from another launch does not name the block in turn.
 KERNEL graphfuse_blocks_mark(const Args args) {
     u32 i = blockIdx.x * BLOCK + threadIdx.x;
-    Pair pair = i < args.pair_count ? load_pair(args, i) : Pair{};
+    Pair pair = i < args.pair_count ? load_pair(args, i) : Pair{-1, -1};
     if (!runs(args, pair)) return;
     for (u32 side = 0; side < (args.apart ? 1 : 2); side++) {
         u32 block = (u32)(side ? pair.src : pair.dst) % MAX_WRITERS, other = args.survey->writers[block];

@@ -158,7 +158,11 @@ impl Trace {
             }
             _ if is_trusted => Kind::Kernel(Arc::new(self.as_kernel(group, operators))),
             (
-                Kind::Kernel(_) | Kind::Transfer(_) | Kind::OpaqueFill(_) | Kind::OpaqueCopy(_),
+                Kind::Kernel(_)
+                | Kind::Batch(_)
+                | Kind::Transfer(_)
+                | Kind::OpaqueFill(_)
+                | Kind::OpaqueCopy(_),
                 ..,
             ) => {
                 let nanos = (KERNEL_US * 1e3) as u64;

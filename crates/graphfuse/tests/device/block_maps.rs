@@ -10,6 +10,7 @@ tests! {
     Both: [
         a_gather_reads_the_old_contents,
         another_cache_gives_its_blocks,
+        no_pair_runs_past_the_end_of_the_list,
         bad_indices_are_skipped_or_refused,
         caches_that_do_not_fit_are_refused,
         a_graphs_node_is_ordered_by_its_bytes_and_updated,
@@ -354,6 +355,27 @@ fn a_capture_reads_its_map_afresh(device: &Device) -> Outcome {
         done.upload(&mask)?;
         step.launch()?;
         assert_eq!(state.download()?, expected);
+    }
+    Ok(())
+}
+
+/// Between two caches `[0, 0]` is a copy, so no idle thread may stand in for one.
+fn no_pair_runs_past_the_end_of_the_list(device: &Device) -> Outcome {
+    let source = device.upload(&[10u32, 11, 12])?;
+    for count in [2, 31, 33, 1024, 1025, 1500] {
+        for dst in 0..2 {
+            let layer = device.upload(&[7u32, 7])?;
+            let mut copy =
+                device.block_copy_between([layer.rows(1, 2, 1)?], [source.rows(1, 3, 1)?])?;
+            let mut pairs = vec![[1, dst]; count];
+            pairs[count - 1] = [2, dst];
+            copy.run(&pairs)?;
+            assert_eq!(
+                layer.download()?,
+                [[12, 7], [7, 12]][dst as usize],
+                "{count} pairs"
+            );
+        }
     }
     Ok(())
 }
