@@ -125,8 +125,13 @@ def test_a_profile_groups_by_line_and_changes_nothing(torch, tmp_path):
     graph.tune()
     before, profile = big.clone(), graph.profile()
     assert counter.item() == 1 and same(torch, [big], [before])
-    assert profile.by_line[0]["name"] == f"{__file__}:{middle.__code__.co_firstlineno + 1}"
-    assert profile.by_operator[0]["name"] == "aten::sin_" and "aten::sin_" in str(profile)
+    # Any GPU takes this long to move 2 GiB.
+    line = f"{__file__}:{middle.__code__.co_firstlineno + 1}"
+    for groups, name in [(profile.by_line, line), (profile.by_operator, "aten::sin_")]:
+        times = {it["name"]: it["time_us"] for it in groups}
+        assert times[name] > 50 and [*times.values()] == sorted(times.values(), reverse=True)
+    assert sum(times.values()) == pytest.approx(sum(it["time_us"] for it in profile.nodes), rel=1e-3)
+    assert "aten::sin_" in str(profile)
     assert len(profile.nodes) == 163 and statistics.mode(it["name"] for it in profile.critical_path) != "aten::sin_"
     assert sum(it["time_us"] for it in profile.critical_path) + profile.gaps_us >= profile.launch_us - 1e-6
 

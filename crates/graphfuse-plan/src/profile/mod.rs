@@ -103,6 +103,24 @@ pub fn of(plan: &Plan, sources: Vec<Source>, times: &[f64], launch_us: f64) -> P
     }
 }
 
+/// Gives a node its time in `before`, the graph as given, if it took many times as long beside others.
+///
+/// It then waited for a kernel that filled the GPU, and would be blamed for that one's time.
+pub fn leave_out_waits(times: &mut [f64], sources: &[Source], before: &Profile) {
+    const SHARING: f64 = 4.0;
+    const SLACK_US: f64 = 10.0;
+    let mut own = HashMap::new();
+    for it in &before.nodes {
+        *own.entry(it.node).or_insert(0.0) += it.time_us;
+    }
+    for (time, source) in times.iter_mut().zip(sources) {
+        let own = source.node.and_then(|id| own.get(&Some(id.0)));
+        if let Some(&own) = own.filter(|&own| *time > SHARING * own + SLACK_US) {
+            *time = own;
+        }
+    }
+}
+
 /// `after`, which knows the profile of its graph as that was given.
 pub fn with_before(after: Profile, before: Option<Profile>) -> Profile {
     Profile {

@@ -119,3 +119,22 @@ fn advice_is_ranked_by_measured_time() {
             .contains("model.py:20 has 1 node on the critical path: 101 µs with the gaps, or 50%")
     );
 }
+
+/// As on an H200, where a sine of 256 elements took 500 µs beside one of 2²⁸.
+#[test]
+fn a_kernel_that_waits_for_room_is_not_blamed_for_it() {
+    let plan = unordered(vec![barrier(); 4]);
+    let before = profile_of(&plan, &[1.5, 507.0, 20.0, 2.0], 530.0);
+    let source = |node| Source {
+        node,
+        ..Source::default()
+    };
+    let sources = [Some(NodeId(0)), Some(NodeId(1)), Some(NodeId(2)), None].map(source);
+    let mut times = [509.0, 508.0, 45.0, 30.0];
+    profile::leave_out_waits(&mut times, &sources, &before);
+    assert_eq!(times, [1.5, 508.0, 45.0, 30.0]);
+    assert_eq!(
+        profile_of(&plan, &times, 510.0).by_line()[0].name,
+        "model.py:1"
+    );
+}

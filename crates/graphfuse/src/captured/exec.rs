@@ -121,7 +121,7 @@ impl CapturedExec {
         });
         let held: Held = self.memory.values().flat_map(Held::all).cloned().collect();
         let launches = stamps::LAUNCHES >> u32::from(before.is_some());
-        let mut profile = |graph: &mut Graph| {
+        let mut profile = |graph: &mut Graph, before: Option<&Profile>| {
             let source = |node| Source {
                 node: self.paths.get(&node).map(|it| it.node),
                 ..Source::default()
@@ -129,10 +129,16 @@ impl CapturedExec {
             let mut run = |it: &mut Instance| {
                 stamps::run_on(stream, &mut self.last, it, held.lock_for(false)?)
             };
-            stamps::profile(gpu, graph, (source, &disabled), launches, &mut run)
+            stamps::profile(
+                gpu,
+                graph,
+                (source, &disabled),
+                (launches, before),
+                &mut run,
+            )
         };
-        let before = before.as_mut().map(&mut profile).transpose()?;
-        Ok(with_before(profile(after)?, before))
+        let before = before.as_mut().map(|it| profile(it, None)).transpose()?;
+        Ok(with_before(profile(after, before.as_ref())?, before))
     }
 
     /// How often the graph has been instantiated: once, unless updates called for more.

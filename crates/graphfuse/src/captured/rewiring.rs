@@ -155,7 +155,7 @@ impl Rewiring {
             self.candidate(entrant).is_some(),
         );
         let profile = Snapshot::during(gpu, &self.writes(memory), |snapshot| {
-            let mut profile = |entrant| {
+            let mut profile = |entrant, before: Option<&Profile>| {
                 let wiring = self.wiring(entrant);
                 let (mut graph, runs) = self.pristine.wired(&wiring)?;
                 let origins = runs.into_iter().zip(wiring.origins);
@@ -166,12 +166,16 @@ impl Rewiring {
                     |node| sources(origins[&node]),
                     stamps::LAUNCHES >> u32::from(is_rewired),
                 );
-                stamps::profile(gpu, &mut graph, (source, &[]), launches, &mut |it| {
-                    snapshot.run(it)
-                })
+                stamps::profile(
+                    gpu,
+                    &mut graph,
+                    (source, &[]),
+                    (launches, before),
+                    &mut |it| snapshot.run(it),
+                )
             };
-            let before = is_rewired.then(|| profile(0)).transpose()?;
-            Ok(with_before(profile(entrant)?, before))
+            let before = is_rewired.then(|| profile(0, None)).transpose()?;
+            Ok(with_before(profile(entrant, before.as_ref())?, before))
         })?;
         self.pristine
             .trace

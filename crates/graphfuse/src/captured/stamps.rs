@@ -110,11 +110,12 @@ impl Stamps {
 }
 
 /// Launches `graph` that many times, half of them with stamps, which it keeps. Its `disabled` kernels stay off.
+/// `before` is the profile of the graph as given, if this is another.
 pub(crate) fn profile(
     gpu: &'static Gpu,
     graph: &mut Graph,
     (source, disabled): (impl Fn(Node) -> Source, &[Node]),
-    launches: usize,
+    (launches, before): (usize, Option<&Profile>),
     run: Run<'_>,
 ) -> Result<Profile> {
     let instantiate = |graph: &mut Graph| -> Result<Instance> {
@@ -205,10 +206,14 @@ pub(crate) fn profile(
         Kind::Empty => 0.0,
         _ => (between(it.map(|it| it.1)) - overhead).max(0.0),
     };
-    let times = Vec::from_iter(around.iter().zip(&plan.nodes).map(time));
+    let mut times = Vec::from_iter(around.iter().zip(&plan.nodes).map(time));
+    let sources = Vec::from_iter(nodes.iter().map(|&it| source(it)));
+    if let Some(before) = before {
+        profile::leave_out_waits(&mut times, &sources, before);
+    }
     Ok(profile::of(
         plan,
-        nodes.iter().map(|&it| source(it)).collect(),
+        sources,
         &times,
         typical(plain[1..].into()),
     ))

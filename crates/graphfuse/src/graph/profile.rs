@@ -30,11 +30,16 @@ impl Executable {
             return Err(stream.refuse("Executable::profile", super::gpu::launched_in_capture()));
         }
         let on_gpu = stream.on_gpu_of(&self.device)?;
-        let mut profile = |optimised| {
+        let mut profile = |optimised, before: Option<&Profile>| {
             let view = View::new(optimised, &self.level);
             let runner = match &mut self.backend {
                 Backend::Gpu(backend) => {
-                    return backend.profile(view, on_gpu.expect("it is no CPU"), &held, launches);
+                    return backend.profile(
+                        view,
+                        on_gpu.expect("it is no CPU"),
+                        &held,
+                        (launches, before),
+                    );
                 }
                 Backend::Cpu(runner) => runner,
             };
@@ -49,8 +54,11 @@ impl Executable {
             let runs: Vec<Vec<f64>> = (0..launches).map(|_| run()).collect::<Result<_>>()?;
             Ok(in_turn(view, &runs[1..]))
         };
-        let before = given.as_ref().map(&mut profile).transpose()?;
-        Ok(profile::with_before(profile(&self.optimised)?, before))
+        let before = given.as_ref().map(|it| profile(it, None)).transpose()?;
+        Ok(profile::with_before(
+            profile(&self.optimised, before.as_ref())?,
+            before,
+        ))
     }
 }
 

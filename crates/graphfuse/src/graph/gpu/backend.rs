@@ -174,7 +174,7 @@ impl GpuBackend {
         view: View<'_>,
         stream: &GpuStream,
         held: &Held,
-        launches: usize,
+        runs: (usize, Option<&Profile>),
     ) -> Result<Profile> {
         let style = Style {
             omit_disabled: true,
@@ -188,13 +188,7 @@ impl GpuBackend {
         let source = |node| sources.get(&node).cloned().unwrap_or_default();
         let mut run =
             |it: &mut Instance| stamps::run_on(stream, &mut self.last, it, held.lock_for(false)?);
-        stamps::profile(
-            self.gpu,
-            &mut lowered.graph,
-            (source, &[]),
-            launches,
-            &mut run,
-        )
+        stamps::profile(self.gpu, &mut lowered.graph, (source, &[]), runs, &mut run)
     }
 
     /// It must follow `view`, whose host memory is locked.
