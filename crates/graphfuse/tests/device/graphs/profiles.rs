@@ -26,14 +26,16 @@ fn assert_adds_up(profile: &Profile) {
 
 fn a_profile_finds_the_slow_node_and_launches_24_times(device: &Device) -> Outcome {
     const WORDS: u32 = 1 << 16;
-    let (kit, large, count) = (
+    // All share one buffer, so that they form a chain. A node beside the slow one could wait for it.
+    let (kit, large, mut graph) = (
         Kit::new(device)?,
-        device.alloc::<u32>(WORDS as usize)?,
-        device.upload(&[100u32])?,
+        device.alloc::<u32>(WORDS as usize + 1)?,
+        device.graph(),
     );
-    let (small, mut graph) = (device.alloc::<u32>(64)?, device.graph());
+    let count = large.slice(WORDS as usize..)?;
+    count.upload(&[100])?;
     for at in 0..32 {
-        graph.fill(small.slice(2 * at..=2 * at)?, 1)?;
+        graph.fill(large.slice(2 * at..=2 * at)?, 1)?;
     }
     graph
         .named("the slow one")
