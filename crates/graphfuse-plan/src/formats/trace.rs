@@ -29,7 +29,7 @@ pub fn write(trace: &Trace) -> String {
 }
 
 /// # Panics
-/// May panic unless [`write`] gave the text.
+/// May panic unless [`write()`] gave the text.
 pub fn read(text: &str) -> Trace {
     let it: Recording = serde_json::from_str(text).expect("it is a recorded trace");
     let edge = |(from, to, data)| Edge { from, to, data };
