@@ -158,6 +158,11 @@ impl Profile {
         (self.launch_us - self.critical_path().map(|it| it.time_us).sum::<f64>()).max(0.0)
     }
 
+    /// The share of the gaps that falls to each node of the critical path.
+    pub(crate) fn mean_gap_us(&self) -> f64 {
+        self.gaps_us() / self.critical_path().count().max(1) as f64
+    }
+
     /// The profile of the graph as it was given, if it has been rewritten.
     pub fn before(&self) -> Option<&Self> {
         self.before.as_deref()

@@ -22,7 +22,7 @@ fn place(node: &NodeTime) -> &str {
 
 pub(super) fn advice(profile: &Profile, blockers: &[Note]) -> Vec<Note> {
     let path = profile.critical_path();
-    let gap = profile.gaps_us() / path.clone().count().max(1) as f64;
+    let gap = profile.mean_gap_us();
     // Nodes overlap a little as one ends and the next starts, so their times may add up to more.
     let whole = profile
         .launch_us

@@ -99,7 +99,7 @@ impl Trace {
                 .into_iter()
                 .for_each(|node| spans[node as usize] = [it.start_us, it.start_us + it.time_us]);
         }
-        let gap = profile.gaps_us() / profile.critical_path().count().max(1) as f64;
+        let gap = profile.mean_gap_us();
         for group in &mut self.groups {
             let spans = group.nodes.iter().map(|id| spans[id.index()]);
             let [start, end] = spans
