@@ -7,9 +7,10 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from graphfuse._pools import Segments
 from graphfuse.torch import StaleMemoryError, _borrowed
 from graphfuse.torch._allocator import Allocator
-from graphfuse.torch._borrowed import Borrowed, Segments, Use
+from graphfuse.torch._borrowed import Borrowed, Use
 from graphfuse.torch._neighbours import Member
 
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import sys
 from typing import Any, NamedTuple
 
 from . import _native
 from ._arrays import Array, Given, Storage, dlpack_dtype
-from ._storages import field_offsets
+from ._storages import field_offsets, find_word
 
 _PLAIN_KEYS = ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView")
 
@@ -53,22 +52,15 @@ def _reader() -> _native.Reader | None:
         in_storage = field_offsets()
         if type(sample) is not torch.Tensor or not in_storage:
             return None
-        offsets = _Offsets(
-            _find(id(sample), sample._cdata, 4),
-            _find(sample._cdata, torch._C._dispatch_keys(sample).raw_repr(), 24),
-            _find(sample._cdata, sample.untyped_storage()._cdata, 4),
-            *in_storage,
-        )
+        tensor = find_word(id(sample), sample._cdata, 4)
+        key_set = find_word(sample._cdata, torch._C._dispatch_keys(sample).raw_repr(), 24)
+        storage = find_word(sample._cdata, sample.untyped_storage()._cdata, 4)
+        if tensor is None or key_set is None or storage is None:
+            return None
+        offsets = _Offsets(tensor, key_set, storage, *in_storage)
         keys = 0
         for name in _PLAIN_KEYS:
             keys |= torch._C.DispatchKeySet(torch._C._parse_dispatch_key(name)).raw_repr()
         return _native.Reader(torch.Tensor.__dlpack_c_exchange_api__, (torch.Tensor, torch.nn.Parameter), offsets, keys)
-    except (AttributeError, BufferError, LookupError, RuntimeError, TypeError, ValueError):
+    except (AttributeError, BufferError, RuntimeError, TypeError, ValueError):
         return None
-
-
-def _find(address: int, value: int, words: int) -> int:
-    for offset in range(0, 8 * words, 8):
-        if ctypes.c_uint64.from_address(address + offset).value == value:
-            return offset
-    raise LookupError(value)

@@ -23,13 +23,25 @@ class Loan(NamedTuple):
     storages: list[Any]
 
 
+class Segments:
+    """Those of a snapshot of PyTorch's allocator, each with its pool."""
+
+    def __init__(self, segments: list[dict[str, Any]]) -> None:
+        self._all = sorted((it["address"], it["total_size"], tuple(it["segment_pool_id"])) for it in segments)
+        self._starts = [it[0] for it in self._all]
+
+    def pool_of(self, address: int) -> tuple[int, ...] | None:
+        at = bisect.bisect(self._starts, address) - 1
+        return self._all[at][2] if at >= 0 and address < self._all[at][0] + self._all[at][1] else None
+
+
 class _Pools:
     """The allocator's segments, none of which is freed during a capture."""
 
     def __init__(self, device: int, capture: int) -> None:
         self.device, self.capture = device, capture
         self._own: tuple[int, ...] | None = None
-        self._segments: list[tuple[int, int, tuple[int, ...]]] = []
+        self._segments = Segments([])
 
     def is_own(self, address: int) -> bool:
         pool = self._pool_of(address)
@@ -42,15 +54,9 @@ class _Pools:
         return any(pool) and pool == self._own
 
     def _pool_of(self, address: int) -> tuple[int, ...]:
-        if (known := self._find(address)) is None:
-            segments = sys.modules["torch"].cuda.memory_snapshot()
-            self._segments = sorted((it["address"], it["total_size"], tuple(it["segment_pool_id"])) for it in segments)
-            known = self._find(address)
-        return known or ()
-
-    def _find(self, address: int) -> tuple[int, ...] | None:
-        at = bisect.bisect(self._segments, (address + 1,)) - 1
-        return self._segments[at][2] if at >= 0 and address < sum(self._segments[at][:2]) else None
+        if self._segments.pool_of(address) is None:
+            self._segments = Segments(sys.modules["torch"].cuda.memory_snapshot())
+        return self._segments.pool_of(address) or ()
 
 
 _last = _Pools(0, -1)

@@ -63,7 +63,14 @@ class Storages:
 def field_offsets() -> tuple[int, int] | None:
     """Where PyTorch's C++ object for a storage keeps its address and its size, if a sample shows that."""
     sample = sys.modules["torch"].UntypedStorage(12345, device="cpu")
-    words = list((ctypes.c_uint64 * 8).from_address(sample._cdata))
-    if sample.data_ptr() in words and sample.nbytes() in words:
-        return 8 * words.index(sample.data_ptr()), 8 * words.index(sample.nbytes())
-    return None
+    start, size = (find_word(sample._cdata, it, 8) for it in (sample.data_ptr(), sample.nbytes()))
+    return None if start is None or size is None else (start, size)
+
+
+def word(address: int) -> int:
+    return ctypes.c_uint64.from_address(address).value
+
+
+def find_word(address: int, value: int, words: int) -> int | None:
+    """The offset of the first of an object's `words` that holds `value`."""
+    return next((at for at in range(0, 8 * words, 8) if word(address + at) == value), None)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
-import ctypes
 import dataclasses
 import functools
 from collections.abc import Iterator
@@ -13,7 +11,8 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from .. import _native
-from .._storages import field_offsets
+from .._pools import Segments
+from .._storages import field_offsets, find_word, word
 
 
 class StaleMemoryError(RuntimeError):
@@ -43,20 +42,8 @@ class _Storage:
     """Whether the program must still have a tensor on it."""
 
 
-class Segments:
-    """The allocator's segments when the capture began, each with its pool."""
-
-    def __init__(self, segments: list[dict[str, Any]]) -> None:
-        self._all = sorted((it["address"], it["total_size"], tuple(it["segment_pool_id"])) for it in segments)
-        self._starts = [it[0] for it in self._all]
-
-    def pool_of(self, address: int) -> tuple[int, ...] | None:
-        at = bisect.bisect(self._starts, address) - 1
-        return self._all[at][2] if at >= 0 and address < self._all[at][0] + self._all[at][1] else None
-
-
 class Borrowed:
-    """`pool` is the graph's own, if it shares one."""
+    """`segments` are as when the capture began. `pool` is the graph's own, if it shares one."""
 
     def __init__(self, segments: Segments, pool: tuple[int, ...] | None) -> None:
         self._segments, self._pool = segments, pool if pool and any(pool) else None
@@ -132,10 +119,8 @@ class Borrowed:
                     f"help: keep it, and write into it with copy_ in place of `=`. {accept}"
                 )
         if (in_storage := field_offsets()) and (count := _count_offset()):
-            words = [(key + at, _word(key + at)) for key in self._storages for at in in_storage]
-            words += [
-                (key + at, word) for key, it in self._tensors.items() for at, word in zip(_place_offsets(), it[1])
-            ]
+            words = [(key + at, word(key + at)) for key in self._storages for at in in_storage]
+            words += [(key + at, was) for key, it in self._tensors.items() for at, was in zip(_place_offsets(), it[1])]
             watch = _native.Watch()
             watch.add(words)
             watch.add_counts([key + count for key, it in self._storages.items() if it.needs_owner])
@@ -165,24 +150,20 @@ def _parts(tensor: Any) -> Iterator[Any]:
 # show where those are. They stay readable: a storage is held, and a weak reference keeps a tensor's object.
 
 
-def _word(address: int) -> int:
-    return ctypes.c_uint64.from_address(address).value
-
-
 def _place(tensor: int) -> tuple[int, ...]:
     """Its storage and its offset there."""
-    return tuple(_word(tensor + at) for at in _place_offsets())
+    return tuple(word(tensor + at) for at in _place_offsets())
 
 
 @functools.cache
 def _place_offsets() -> tuple[int, ...]:
     sample = torch.empty(20_000, device="cpu")[12_345:]
-    words = [_word(sample._cdata + at) for at in range(0, 160, 8)]
-    return tuple(8 * words.index(it) for it in (sample.untyped_storage()._cdata, 12_345) if it in words)
+    found = (find_word(sample._cdata, it, 20) for it in (sample.untyped_storage()._cdata, 12_345))
+    return tuple(it for it in found if it is not None)
 
 
 @functools.cache
 def _count_offset() -> int | None:
     views = list(torch.empty(76, device="cpu"))
     storage = views[0].untyped_storage()._cdata
-    return 8 if _word(storage + 8) % (1 << 32) == torch._C._storage_Use_Count(storage) else None
+    return 8 if word(storage + 8) % (1 << 32) == torch._C._storage_Use_Count(storage) else None

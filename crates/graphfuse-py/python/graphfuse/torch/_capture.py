@@ -9,9 +9,10 @@ import threading
 import torch
 
 from .. import _native
+from .._pools import Segments
 from .._streams import Streams
 from ._allocator import History, large_pool
-from ._borrowed import Borrowed, Segments
+from ._borrowed import Borrowed
 from ._guard import Guard
 from ._holding import Holder
 from ._hooks import tracing

@@ -161,26 +161,28 @@ def _set_eval_frame(original: Callable[[Any], Any], callback: Any) -> Any:
     return original(callback)
 
 
+@contextlib.contextmanager
+def _noted(note: Callable[..., object], *args: Any) -> Iterator[None]:
+    """If the block adds nodes to a traced capture, `note` gets the tracer, the block's start, those nodes and `args`."""
+    tracer = _active()
+    start = tracer and tracer.start()
+    yield
+    if tracer and start and (nodes := tracer.guarded(tracer.added, start)):
+        with _key().Plainly(), _key().Without(_key().set):
+            tracer.guarded(note, tracer, start, nodes, *args)
+
+
 def _launching(describe: Callable[..., None]) -> Callable[..., Any]:
     def run(kernel: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        tracer = _active()
-        start = tracer and tracer.start()
-        result = original(kernel, *args, **kwargs)
-        if tracer and start and (nodes := tracer.guarded(tracer.added, start)):
-            with _key().Plainly(), _key().Without(_key().set):
-                tracer.guarded(describe, tracer, start, nodes, kernel, (*args, *tensors_in([*kwargs.values()])))
-        return result
+        with _noted(describe, kernel, (*args, *tensors_in([*kwargs.values()]))):
+            return original(kernel, *args, **kwargs)
 
     return run
 
 
 def _observe(launch: _observer.Launch, run: Callable[[], None]) -> None:
-    tracer = _active()
-    start = tracer and tracer.start()
-    run()
-    if tracer and start and (nodes := tracer.guarded(tracer.added, start)):
-        with _key().Plainly(), _key().Without(_key().set):
-            tracer.guarded(tracer.note_launch, start, nodes, launch)
+    with _noted(Tracer.note_launch, launch):
+        run()
 
 
 def _note_triton(tracer: Tracer, start: Start, nodes: tuple[int, int], kernel: Any, args: tuple[Any, ...]) -> None:
@@ -214,13 +216,8 @@ def accesses(*, reads: Any = (), writes: Any = (), name: str = "a declared block
     They only read the tensors in `reads`, read or write those in `writes`, and wait for no other kernel or process.
     `CUDAGraph.verify` tests that. Outside a capture it does nothing.
     """
-    tensors = _tensors("reads", reads), _tensors("writes", writes)
-    tracer = _active()
-    start = tracer and tracer.start()
-    yield
-    if tracer and start and (nodes := tracer.guarded(tracer.added, start)):
-        with _key().Plainly(), _key().Without(_key().set):
-            tracer.guarded(tracer.note, start, nodes, str(name), tensors)
+    with _noted(Tracer.note, str(name), (_tensors("reads", reads), _tensors("writes", writes))):
+        yield
 
 
 def _tensors(name: str, given: Any) -> list[Any]:
