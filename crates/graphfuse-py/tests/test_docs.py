@@ -1,8 +1,9 @@
-"""Every Python example in the manual runs, each on its own."""
+"""Every Python example in the manual runs, each on its own, and the tutorial's as one program."""
 
 import doctest
 import re
 import runpy
+from itertools import takewhile
 from pathlib import Path
 
 import graphfuse
@@ -15,6 +16,7 @@ EXAMPLES = {
     for text in [page.read_text(encoding="utf-8")]
     for found in re.finditer(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 }
+TUTORIAL = {place: EXAMPLES.pop(place) for place in list(EXAMPLES) if place.startswith("tutorial-pytorch.md:")}
 
 
 @pytest.mark.parametrize("place", EXAMPLES)
@@ -24,6 +26,27 @@ def test_example(place, request, tmp_path, monkeypatch):
             request.getfixturevalue(library)
     monkeypatch.chdir(tmp_path)
     exec(compile(EXAMPLES[place], place, "exec"), {"__name__": "__main__"})  # noqa: S102
+
+
+def run_in_turn(blocks):
+    names = {"__name__": "__main__"}
+    for place, code in blocks:
+        exec(compile(code, place, "exec"), names)  # noqa: S102
+    return names
+
+
+def test_the_tutorial_up_to_its_capture(capsys):
+    pytest.importorskip("torch")
+    losses = run_in_turn(takewhile(lambda block: "CUDAGraph" not in block[1], TUTORIAL.items()))["losses"]
+    assert losses[-1] < losses[0] / 2 and "32 copies in 1 launch" in capsys.readouterr().out
+
+
+def test_the_whole_tutorial(torch, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    names = run_in_turn(TUTORIAL.items())
+    assert "has been dropped or replaced" in capsys.readouterr().out
+    assert names["loss"].item() < names["losses"][0] / 2 and "profile" in names["report"].to_dict()
+    assert (tmp_path / "step.html").stat().st_size
 
 
 def test_the_modules_own_example():
