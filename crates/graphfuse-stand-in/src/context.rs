@@ -50,6 +50,11 @@ pub(crate) fn require_live(context: usize) -> Outcome {
     }
 }
 
+/// The GPU's compute capability is 9.0 or, if `GRAPHFUSE_STAND_IN_OLDER` is set, 8.0.
+pub(crate) fn major() -> i32 {
+    9 - i32::from(std::env::var_os("GRAPHFUSE_STAND_IN_OLDER").is_some())
+}
+
 calls! {
     fn cuInit(_flags: u32) {}
 
@@ -75,7 +80,7 @@ calls! {
 
     fn cuDeviceGetAttribute(value: &mut i32, which: CUdevice_attribute, _device: CUdevice) {
         *value = match which {
-            CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR => 9,
+            CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR => major(),
             CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR => 0,
             CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT => 132,
             CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK => 48 << 10,

@@ -26,7 +26,8 @@ pub extern "C" fn standInCalls() -> *const c_char {
 }
 
 /// The graph that was instantiated last, as in `memset bump<0 graph{memcpy}<0,1`: each node's type or
-/// kernel, its bodies, and the places of the nodes that it follows.
+/// kernel, its bodies, and the places of the nodes that it follows. `~` stands for `<` where
+/// that is by a programmatic edge.
 #[unsafe(no_mangle)]
 pub extern "C" fn standInOutline() -> *const c_char {
     answer(lock(&LAST_OUTLINE).clone())

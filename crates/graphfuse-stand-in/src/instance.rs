@@ -22,6 +22,7 @@ fn outline(program: &Program) -> String {
             (step.bodies.iter().map(|it| format!("{{{}}}", outline(it)))).collect();
         let after = Vec::from_iter(step.after.iter().map(usize::to_string));
         let arrow = if after.is_empty() { "" } else { "<" };
+        let arrow = if step.is_early { "~" } else { arrow };
         format!("{}{bodies}{arrow}{}", step.work.name(), after.join(","))
     };
     Vec::from_iter(program.steps.iter().map(step)).join(" ")
@@ -31,7 +32,7 @@ impl Objects {
     fn program(&self, graph: usize) -> Outcome<Program> {
         let graph = self.graphs.get(graph)?;
         let (mut steps, mut places, mut rest) = (
-            Vec::new(),
+            Vec::<Step>::new(),
             HashMap::new(),
             Vec::from_iter(graph.nodes.clone()),
         );
@@ -53,11 +54,29 @@ impl Objects {
                     .bodies()
                     .iter()
                     .map(|it| self.program(it.0.addr()));
+                let is_early = (self.after(handle)?.iter())
+                    .any(|it| it.1.type_ == CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC);
+                if let (true, Work::Kernel(it)) = (is_early, &node.work)
+                    && !it.function.waits
+                    && it.function.name != c"cluster_ranks"
+                {
+                    // That one shows what the edge orders by itself.
+                    return Err(complain(
+                        "a programmatic edge leads into a kernel that does not wait",
+                    ));
+                }
+                let is_kernel = |work: &Work| matches!(work, Work::Kernel(_));
+                require(
+                    !is_early
+                        || is_kernel(&node.work)
+                            && after.iter().any(|&it| is_kernel(&steps[it].work)),
+                )?;
                 places.insert(handle, steps.len());
                 steps.push(Step {
                     node: handle,
                     work: node.work.clone(),
                     is_enabled: true,
+                    is_early,
                     after,
                     bodies: bodies.collect::<Outcome<_>>()?,
                     signal: None,
@@ -114,6 +133,11 @@ impl Objects {
 fn updated(old: &Step, mut work: Work, mut bodies: Vec<Program>) -> Outcome<Step> {
     require(work.node_type() == old.work.node_type())?;
     match (&mut work, &old.work) {
+        (Work::Kernel(new), _) if old.is_early && !new.function.waits => {
+            return Err(complain(
+                "a kernel that does not wait was put behind a programmatic edge",
+            ));
+        }
         (Work::Kernel(new), Work::Kernel(old)) => {
             (new.cluster, new.attributes) = (old.cluster, old.attributes.clone())
         }
@@ -170,6 +194,7 @@ calls! {
 
     fn cuGraphNodeSetEnabled(instance: usize, node: usize, enabled: u32) {
         objects().change(instance, node, |step| match step.work {
+            _ if step.is_early => Err(complain("a kernel behind a programmatic edge was enabled or disabled")),
             Work::Fill(_) if enabled == 0 => Err(complain("a disabled fill loses the order through it")),
             Work::Fill(_) | Work::Copy(_) | Work::Kernel(_) => {
                 step.is_enabled = enabled != 0;

@@ -297,6 +297,21 @@ fn of_the_tests(name: &str, kernel: &Kernel) -> Outcome {
                 it.wrapping_mul(3).wrapping_add(added(index))
             })
         }
+        ("add_up", &[sum, _, extra]) => {
+            let terms = at::<[u64; 20]>(&kernel.arguments[1], 0)
+                .into_iter()
+                .chain([extra]);
+            let terms = terms
+                .filter(|&it| it != 0)
+                .map(load::<u32>)
+                .collect::<Outcome<Vec<_>>>()?;
+            store(
+                sum,
+                terms
+                    .iter()
+                    .fold(0u32, |sum, it| sum.wrapping_mul(10).wrapping_add(*it)),
+            )
+        }
         ("count_down", &[x]) => change(x, 1, |_, it: u32| it.saturating_sub(1)),
         ("number_tile", &[tile, pitch, width, height]) => (0..height).try_for_each(|y| {
             change(tile + y * pitch, width, |x, _| {

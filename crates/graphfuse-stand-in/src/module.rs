@@ -8,14 +8,14 @@ use graphfuse_sys::*;
 
 use crate::call::{Outcome, list, require};
 use crate::capture::refuse_in_capture;
-use crate::context::{PRIMARY, require_live, require_primary};
+use crate::context::{PRIMARY, major, require_live, require_primary};
 use crate::memory::{VARIABLE_BYTES, variable};
 use crate::objects::{Module, Objects, objects};
 use crate::work::{Function, Kernel, Params};
 
 /// From the text after `.entry`.
-fn function(entry: &str, is_loaded: &Arc<AtomicBool>) -> Option<Function> {
-    let (head, _) = entry.split_once('{')?;
+fn function(entry: &str, target: i32, is_loaded: &Arc<AtomicBool>) -> Option<Function> {
+    let (head, body) = entry.split_once('{')?;
     let (name, rest) = head.split_once('(')?;
     let (parameters, directives) = rest.split_once(')')?;
     let size = |parameter: &str| {
@@ -30,6 +30,8 @@ fn function(entry: &str, is_loaded: &Arc<AtomicBool>) -> Option<Function> {
         name: CString::new(name.trim()).ok()?,
         sizes: parameters.map(size).collect::<Option<_>>()?,
         cluster: cluster.unwrap_or(0),
+        target,
+        waits: body.contains("griddepcontrol.wait"),
         is_loaded: is_loaded.clone(),
     })
 }
@@ -44,8 +46,12 @@ unsafe fn load(image: *const c_char, is_library: bool) -> Outcome<usize> {
         .to_str()
         .unwrap_or_default();
     let is_loaded = Arc::new(AtomicBool::new(true));
+    let target = (text.split_once(".target sm_")).and_then(|it| it.1.get(..2)?.parse().ok());
+    let target = target
+        .filter(|&it| it <= 10 * major())
+        .ok_or(CUDA_ERROR_INVALID_PTX)?;
     let entries = text.split(".entry").skip(1);
-    let functions: Option<Vec<_>> = entries.map(|it| function(it, &is_loaded)).collect();
+    let functions: Option<Vec<_>> = entries.map(|it| function(it, target, &is_loaded)).collect();
     let functions =
         (functions.filter(|_| text.contains(".version"))).ok_or(CUDA_ERROR_INVALID_PTX)?;
     let mut objects = objects();
@@ -78,8 +84,10 @@ unsafe fn find(module: usize, name: *const c_char) -> Outcome<usize> {
 }
 
 fn attribute(function: usize, which: CUfunction_attribute) -> Outcome<i32> {
-    let cluster = objects().functions.get(function)?.cluster as i32;
+    let function = objects().functions.get(function)?.clone();
+    let cluster = function.cluster as i32;
     Ok(match which {
+        CU_FUNC_ATTRIBUTE_PTX_VERSION => function.target,
         CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK => 1024,
         CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH => cluster,
         CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_HEIGHT | CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH => {

@@ -29,6 +29,8 @@ pub(crate) struct Step {
     pub node: usize,
     pub work: Work,
     pub is_enabled: bool,
+    /// Whether a programmatic edge leads into it.
+    pub is_early: bool,
     pub after: Vec<usize>,
     pub bodies: Vec<Program>,
     /// For a record or a wait, once it has been launched.
@@ -47,6 +49,7 @@ impl Program {
             node: 0,
             work,
             is_enabled: true,
+            is_early: false,
             after: Vec::new(),
             bodies: Vec::new(),
             signal: None,

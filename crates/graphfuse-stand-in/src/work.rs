@@ -41,6 +41,10 @@ pub(crate) struct Function {
     pub name: CString,
     pub sizes: Vec<usize>,
     pub cluster: u32,
+    /// The architecture that its module was compiled for.
+    pub target: i32,
+    /// Whether its code has a `griddepcontrol.wait`.
+    pub waits: bool,
     pub is_loaded: Arc<AtomicBool>,
 }
 

@@ -33,12 +33,30 @@ mod interrupt;
 mod kernel;
 mod memory;
 mod mutex;
+mod ptx;
 mod stream;
 mod transfer;
 
-pub use bytemuck::Pod;
+/// The crate behind [`Pod`], whose derives then need no dependency of your own:
+///
+/// ```
+/// use graphfuse::{Pod, Zeroable};
+///
+/// #[derive(Clone, Copy, Pod, Zeroable)]
+/// #[bytemuck(crate = "graphfuse::bytemuck")]
+/// #[repr(C)]
+/// struct Particle {
+///     position: [f32; 3],
+///     mass: f32,
+/// }
+///
+/// let particles = graphfuse::Device::best()?.alloc::<Particle>(1000)?;
+/// # Ok::<(), graphfuse::Error>(())
+/// ```
+pub use bytemuck;
+pub use bytemuck::{Pod, Zeroable};
 pub use captured::{CapturedExec, CapturedGraph};
-pub use device::{Device, Event};
+pub use device::{Completion, Device, Event};
 pub use error::{Error, ErrorKind, Result};
 pub use graph::{Executable, Graph, MemOp, Node, Until, Update, Volume};
 #[doc(inline)]
@@ -49,14 +67,14 @@ pub use graphfuse_plan::rules::Rule;
 pub use graphfuse_plan::schedule::{Verdict, Verification};
 pub use graphfuse_sys::CUDA_MEMSET_NODE_PARAMS;
 pub use kernel::{
-    Declaration, Dims, In, In2d, InOut, InOut2d, Kernel, Launch, Module, Param, Rows, RowsMut,
-    Signature,
+    CallDeclaration, Declaration, Dims, In, In2d, InOut, InOut2d, Kernel, Launch, LibraryCall,
+    List, Module, Optional, Param, Rows, RowsMut, Signature,
 };
 pub use memory::{Access, Buffer};
 pub use stream::Stream;
 pub use transfer::{
-    Batch, BlockCopy, BlockIndex, BlockMap, CopyParams, Descriptor, Entry, Skipped, Table,
-    TableBuilder,
+    Batch, BlockCopy, BlockIndex, BlockMap, CopyParams, Descriptor, Download, Entry, Skipped,
+    Table, TableBuilder,
 };
 
 /// Runs the examples in the manual.

@@ -27,8 +27,8 @@ pub(super) fn hollow(node: &Node) -> Node {
     let kind = match &node.kind {
         Kind::Child(_) => Kind::Child(Box::default()),
         Kind::Conditional(it) => Kind::Conditional(Conditional {
-            condition: it.condition,
             bodies: vec![Plan::default(); it.bodies.len()],
+            ..*it
         }),
         kind => kind.clone(),
     };

@@ -12,6 +12,7 @@ mod saved;
 mod side;
 mod summary;
 mod text;
+mod unwritten;
 mod warnings;
 mod words;
 
@@ -85,6 +86,8 @@ pub fn explain(input: Input, optimised: &Optimised) -> Report {
     warnings.extend(warnings::unmapped(&plan));
     warnings.extend(warnings::unfreed(&plan).filter(|_| input.is_captured));
     warnings.extend(warnings::broken(&plan, input.broken));
+    warnings.extend(unwritten::endless_loops(&plan));
+    warnings.extend(unwritten::reads(&plan));
     warnings.extend(dead_writes);
     warnings.extend(warnings::host_sources(
         &plan,

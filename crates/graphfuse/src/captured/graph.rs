@@ -175,7 +175,6 @@ impl CapturedGraph {
     ///
     /// A graph that the driver does not let be edited stays as it is, and the report says why. After
     /// an error, the graph does what it did before.
-    #[doc(alias = "optimize")]
     pub fn optimise(&mut self) -> Result<Report> {
         let mut state = self.afresh();
         if let Some(rewiring) = state.cautious()? {
@@ -185,6 +184,11 @@ impl CapturedGraph {
         state
             .rewired_report()
             .map_or_else(|| optimise(&mut state.graph), Ok)
+    }
+
+    /// [`optimise`](Self::optimise), as Python's module spells it.
+    pub fn optimize(&mut self) -> Result<Report> {
+        self.optimise()
     }
 
     /// Says which addresses some `CUgraphNode`s of the graph touch, such as those of one library call.

@@ -165,7 +165,14 @@ impl Reader<'_> {
             Description::Conditional(it) => {
                 let (condition, inner) = it.unwrap_or((Condition::If, Vec::new()));
                 let bodies = vec![Plan::default(); inner.len()];
-                return Ok((Kind::Conditional(Conditional { condition, bodies }), inner));
+                return Ok((
+                    Kind::Conditional(Conditional {
+                        condition,
+                        value: None,
+                        bodies,
+                    }),
+                    inner,
+                ));
             }
             Description::Alloc(region) => {
                 Kind::Alloc(region.inspect(|&it| self.addresses.reserve(it)))

@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use super::completion::Completion;
 use super::gpu::{Gpu, Retiring};
 use super::handle::Device;
 use crate::mutex::lock;
@@ -12,6 +13,16 @@ use crate::{Error, ErrorKind, Result, driver};
 /// A point that a stream or a graph records, and that others wait for. Clones are the same event.
 ///
 /// A wait is for the last record that was launched before it. With none, it does not wait.
+///
+/// ```
+/// let device = graphfuse::Device::best()?.strict();
+/// let (stream, start, end) = (device.stream()?, device.event()?, device.event()?);
+/// stream.record(&start)?;
+/// device.alloc::<u8>(4)?.upload_on(&stream, b"work")?;
+/// stream.record(&end)?;
+/// println!("it took {:?}", end.since(&start)?);
+/// # Ok::<(), graphfuse::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Event(Arc<Shared>);
 
@@ -26,6 +37,7 @@ struct Shared {
 impl Device {
     /// A new event, which has not been recorded.
     pub fn event(&self) -> Result<Event> {
+        self.state.refuse_in_callback()?;
         let create = |gpu: &'static Gpu| {
             driver::Event::new(gpu.context).map(|it| Retiring::new(gpu, it.into()))
         };
@@ -45,12 +57,14 @@ impl Event {
 
     /// Waits until it is reached.
     pub fn synchronize(&self) -> Result<()> {
+        self.device().state.refuse_in_callback()?;
         self.raw().map_or(Ok(()), |it| it.synchronize())?;
         self.device().state.take_panic()
     }
 
     /// Whether it has been reached.
     pub fn is_reached(&self) -> Result<bool> {
+        self.device().state.refuse_in_callback()?;
         self.raw().map_or(Ok(true), |it| it.is_reached())
     }
 
@@ -102,6 +116,26 @@ impl Event {
             ),
             format_args!("use an event of {device}; Stream::wait_for orders two devices"),
         ))
+    }
+}
+
+/// `(&event).await` is [`synchronize`](Event::synchronize) without blocking. Each poll asks about the latest record.
+impl IntoFuture for &Event {
+    type Output = Result<()>;
+    type IntoFuture = Completion;
+
+    fn into_future(self) -> Completion {
+        Completion::new(self.device().state, self.raw().cloned())
+    }
+}
+
+/// As for `&Event`.
+impl IntoFuture for Event {
+    type Output = Result<()>;
+    type IntoFuture = Completion;
+
+    fn into_future(self) -> Completion {
+        (&self).into_future()
     }
 }
 

@@ -1,6 +1,7 @@
 //! Choosing where work runs.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use super::gpu::Gpu;
@@ -15,6 +16,15 @@ const MOST_GPUS: usize = 256;
 ///
 /// Handles to one device are equal and share its memory. A GPU is used through its primary
 /// context, as PyTorch and cudarc use it, and stays open until the process ends.
+///
+/// ```
+/// let device = graphfuse::Device::best()?.strict();
+/// if let Some(reason) = device.fallback_reason() {
+///     println!("running on the CPU: {reason}");
+/// }
+/// assert_eq!(device.alloc::<u8>(2)?.download()?, [0, 0]);
+/// # Ok::<(), graphfuse::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Device {
     pub(crate) state: &'static State,
@@ -24,21 +34,25 @@ pub struct Device {
 /// What all handles to one device share.
 pub(crate) struct State {
     pub gpu: Option<Gpu>,
+    /// Whether it is the CPU that refuses what a GPU would.
+    pub is_strict: bool,
     /// The first panic in a host closure on a GPU that no wait has returned yet.
     pub panic: Mutex<Option<Error>>,
 }
 
 /// What a module keeps for each device, from its first use to the end of the process.
-pub(crate) struct PerDevice<T>([OnceLock<T>; MOST_GPUS + 1]);
+pub(crate) struct PerDevice<T>([OnceLock<T>; MOST_GPUS + 2]);
 
 impl<T> PerDevice<T> {
     pub const fn new() -> Self {
-        Self([const { OnceLock::new() }; MOST_GPUS + 1])
+        Self([const { OnceLock::new() }; MOST_GPUS + 2])
     }
 
     #[inline]
     pub fn of(&self, state: &State) -> &OnceLock<T> {
-        (state.gpu.as_ref()).map_or(&self.0[MOST_GPUS], |gpu| self.of_gpu(gpu))
+        (state.gpu.as_ref()).map_or(&self.0[MOST_GPUS + usize::from(state.is_strict)], |gpu| {
+            self.of_gpu(gpu)
+        })
     }
 
     #[inline]
@@ -47,14 +61,25 @@ impl<T> PerDevice<T> {
     }
 }
 
-static CPU: State = State::new(None);
+static CPU: State = State::new(None, false);
+static STRICT_CPU: State = State::new(None, true);
 static GPUS: PerDevice<Box<State>> = PerDevice::new();
 
 impl State {
-    const fn new(gpu: Option<Gpu>) -> Self {
+    const fn new(gpu: Option<Gpu>, is_strict: bool) -> Self {
         Self {
             gpu,
+            is_strict,
             panic: Mutex::new(None),
+        }
+    }
+
+    /// For calls that would reach the driver on a GPU, which refuses them by itself.
+    #[inline]
+    pub fn refuse_in_callback(&self) -> Result<()> {
+        match self.is_strict {
+            true => driver::refuse_in_callback(),
+            false => Ok(()),
         }
     }
 
@@ -91,6 +116,29 @@ impl Device {
         CPU.device()
     }
 
+    /// The same GPU or, for the CPU, one that refuses what every GPU would, so that its tests mean more.
+    ///
+    /// That is a kernel that its module lacks, a parameter of another kind than its PTX states, a launch
+    /// beyond any GPU's limits, and a call that needs the device from inside a host closure or a twin. The
+    /// strict CPU is a device of its own, and shares no buffers with the plain one.
+    ///
+    /// ```
+    /// use graphfuse::{Device, Module};
+    ///
+    /// let module = Module::from_ptx(".version 7.0 .target sm_60 .entry idle() { ret; }");
+    /// // SAFETY: on the CPU there is nothing to uphold.
+    /// let declare = |device| unsafe { module.kernel::<()>("idel").declare(&device) };
+    /// assert!(declare(Device::cpu()).is_ok());
+    /// assert!(declare(Device::cpu().strict()).is_err());
+    /// ```
+    #[must_use]
+    pub fn strict(mut self) -> Self {
+        if self.gpu().is_none() {
+            self.state = &STRICT_CPU;
+        }
+        self
+    }
+
     /// The GPU with this ordinal.
     pub fn cuda(ordinal: u32) -> Result<Self> {
         let context = Context::open(ordinal)?;
@@ -102,15 +150,16 @@ impl Device {
             )
         })?;
         Ok(slot
-            .get_or_init(|| State::new(Some(Gpu::new(context))).into())
+            .get_or_init(|| State::new(Some(Gpu::new(context)), false).into())
             .device())
     }
 
-    /// Opens `auto`, `cpu`, `cuda` or `cuda:N`. Only `auto` ever falls back to the CPU.
+    /// Opens `auto`, `cpu`, `cpu:strict`, `cuda` or `cuda:N`. Only `auto` ever falls back to the CPU.
     pub fn open(name: &str) -> Result<Self> {
         match (name, name.strip_prefix("cuda:").map(str::parse)) {
             ("auto", _) => Self::best(),
             ("cpu", _) => Ok(Self::cpu()),
+            ("cpu:strict", _) => Ok(Self::cpu().strict()),
             ("cuda", _) => Self::cuda(0),
             (_, Some(Ok(ordinal))) => Self::cuda(ordinal),
             _ => Err(Error::invalid(
@@ -147,6 +196,7 @@ impl Device {
 
     /// Waits for all the work that graphfuse has put on any of the device's streams.
     pub fn synchronize(&self) -> Result<()> {
+        self.state.refuse_in_callback()?;
         self.gpu().map_or(Ok(()), Gpu::synchronize)?;
         self.state.take_panic()
     }
@@ -176,11 +226,18 @@ impl PartialEq for Device {
 
 impl Eq for Device {}
 
+impl Hash for Device {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        std::ptr::hash(self.state, hasher);
+    }
+}
+
 /// The name that [`Device::open`] takes.
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.ordinal() {
             Some(ordinal) => write!(f, "cuda:{ordinal}"),
+            None if self.state.is_strict => f.write_str("cpu:strict"),
             None => f.write_str("cpu"),
         }
     }

@@ -1,5 +1,6 @@
 //! Devices, their streams and events, and freeing behind fences.
 
+mod completion;
 mod event;
 mod fences;
 mod gpu;
@@ -9,6 +10,7 @@ mod place;
 mod pool;
 mod stream;
 
+pub use completion::Completion;
 pub use event::Event;
 pub(crate) use gpu::{Gpu, Retiring};
 pub use handle::Device;

@@ -1,4 +1,4 @@
-//! Device memory for graphfuse's own tables.
+//! Memory for graphfuse's own use: the GPU's for tables, and pinned memory for transfers.
 
 use std::sync::Mutex;
 
@@ -10,10 +10,11 @@ use crate::Result;
 use crate::driver::Memory;
 use crate::mutex::lock;
 
-/// Freeing stalls the whole GPU, so up to this many bytes in all are kept for the next table.
+/// Freeing stalls the whole GPU, so up to this many bytes of each kind are kept for the next use.
 const SPARE_LIMIT: usize = 64 << 20;
 
-static SPARE: PerDevice<Mutex<Spare>> = PerDevice::new();
+/// By whether it is pinned.
+static SPARE: PerDevice<[Mutex<Spare>; 2]> = PerDevice::new();
 
 #[derive(Default)]
 struct Spare {
@@ -26,12 +27,13 @@ struct Spare {
 pub(crate) struct PooledMemory {
     gpu: &'static Gpu,
     pub address: u64,
+    is_pinned: bool,
     /// `None` only during the drop.
     memory: Option<Memory>,
 }
 
-fn spare(gpu: &Gpu) -> &'static Mutex<Spare> {
-    SPARE.of_gpu(gpu).get_or_init(Mutex::default)
+fn spare(gpu: &Gpu, is_pinned: bool) -> &'static Mutex<Spare> {
+    &SPARE.of_gpu(gpu).get_or_init(Default::default)[usize::from(is_pinned)]
 }
 
 impl PooledMemory {
@@ -42,22 +44,33 @@ impl PooledMemory {
 
     /// At least this many bytes, with any contents.
     pub fn unspecified(gpu: &'static Gpu, bytes: usize) -> Result<Self> {
+        Self::take(gpu, bytes, false)
+    }
+
+    /// The same in pinned host memory. No earlier work uses it any more.
+    pub fn pinned(gpu: &'static Gpu, bytes: usize) -> Result<Self> {
+        gpu.collect();
+        Self::take(gpu, bytes, true)
+    }
+
+    fn take(gpu: &'static Gpu, bytes: usize, is_pinned: bool) -> Result<Self> {
         let bytes = match bytes {
             ..=SPARE_LIMIT => bytes.max(1024).next_power_of_two(),
             _ => bytes,
         };
-        let spare = lock(spare(gpu)).take(bytes);
-        let memory = spare.map_or_else(|| gpu.allocate(bytes, false), Ok)?;
+        let spare = lock(spare(gpu, is_pinned)).take(bytes);
+        let memory = spare.map_or_else(|| gpu.allocate(bytes, is_pinned), Ok)?;
         Ok(Self {
             gpu,
             address: memory.address(),
+            is_pinned,
             memory: Some(memory),
         })
     }
 
     /// Frees what the pool keeps.
     pub fn empty_pool(gpu: &Gpu) {
-        let _spare = std::mem::take(&mut *lock(spare(gpu)));
+        let _spare = [false, true].map(|it| std::mem::take(&mut *lock(spare(gpu, it))));
     }
 
     fn first(&self, bytes: usize) -> Option<Region> {
@@ -78,7 +91,7 @@ impl PooledMemory {
 
 impl Drop for PooledMemory {
     fn drop(&mut self) {
-        let (spare, memory) = (spare(self.gpu), self.memory.take());
+        let (spare, memory) = (spare(self.gpu, self.is_pinned), self.memory.take());
         self.gpu.retire(move || {
             let _unwanted = memory.and_then(|memory| lock(spare).keep(memory));
         });

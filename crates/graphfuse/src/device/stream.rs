@@ -115,6 +115,15 @@ impl GpuStream {
         Ok(())
     }
 
+    /// An event that follows everything on the stream, which is not being captured.
+    pub fn end(&self) -> Result<driver::Event> {
+        let queue = self.stream().queue()?;
+        match queue.is_captured {
+            true => Err(waited_in_capture()),
+            false => self.stream().record(&queue.entered),
+        }
+    }
+
     pub fn wait_for(&self, other: &Self) -> Result<()> {
         // Waiting for a captured stream joins its capture.
         if other.stream().is_exposed() {

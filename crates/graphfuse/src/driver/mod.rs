@@ -14,7 +14,6 @@ mod memory;
 mod module;
 mod operation;
 mod pointer;
-mod ptx;
 mod stream;
 
 pub use context::leave_threads_as_found;
@@ -26,12 +25,11 @@ pub(crate) use graph::{After, Body, Edge, Graph, Node};
 pub(crate) use instance::{Instance, Refusal};
 pub(crate) use listing::{CopySide, Description, KernelCache, KernelNode};
 pub(crate) use memory::{MAX_PITCH, Memory};
-pub(crate) use module::{Function, Module, load_library};
+pub(crate) use module::{Function, MISSING_KERNEL_HELP, Module, load_library};
 pub(crate) use operation::{
     Comparison, Config, HostFunction, MemOp, Operation, RawParams, Semaphore,
 };
 pub(crate) use pointer::{MemoryKind, Pointer};
-pub(crate) use ptx::parameter_sizes;
 pub(crate) use stream::{Capture, Queue, Stream};
 
 use crate::error::Result;

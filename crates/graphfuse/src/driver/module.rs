@@ -6,12 +6,16 @@ use std::sync::Arc;
 
 use graphfuse_sys::*;
 
+use super::ask;
 use super::context::Context;
-use super::{ask, ptx};
 use crate::error::{Error, Result};
+use crate::ptx::Ptx;
 
 /// As many as the longest signature has.
 pub(super) const MOST_PARAMS: usize = 16;
+
+pub(crate) const MISSING_KERNEL_HELP: &str =
+    "mark the kernel extern \"C\", or give its mangled symbol";
 
 /// Code in the primary context. The drop unloads it at once.
 pub(crate) struct Module {
@@ -57,9 +61,10 @@ pub(crate) fn load_library(
             0,
         )
     })?;
+    let ptx = Ptx::new(text);
     let find = |&name: &&str| {
-        let sizes = ptx::parameter_sizes(text, name).filter(|it| it.len() <= MOST_PARAMS);
-        let (sizes, name) = sizes
+        let parameters = ptx.parameters(name).filter(|it| it.len() <= MOST_PARAMS);
+        let (parameters, name) = parameters
             .zip(CString::new(name).ok())
             .expect("the text has the kernel");
         // SAFETY: the library is loaded, and the handle goes to a local.
@@ -70,7 +75,7 @@ pub(crate) fn load_library(
             context,
             raw,
             kernel,
-            sizes: sizes.into(),
+            sizes: parameters.iter().map(|it| it.size).collect(),
             module: None,
             cluster: [0; 3],
         })
@@ -127,12 +132,8 @@ impl Module {
     /// The kernel's parameters must have these sizes, or the result never be launched.
     pub unsafe fn function(self: Arc<Self>, name: &str, sizes: &[usize]) -> Result<Function> {
         assert!(sizes.len() <= MOST_PARAMS);
-        let missing = || {
-            Error::invalid(
-                "the module has no kernel of this name",
-                "mark the kernel extern \"C\", or give its mangled symbol",
-            )
-        };
+        let missing =
+            || Error::invalid("the module has no kernel of this name", MISSING_KERNEL_HELP);
         let (context, name) = (self.context, CString::new(name).map_err(|_| missing())?);
         let _entered = context.enter_relaxed()?;
         // SAFETY: we own the module, and the handle goes to a local.
@@ -203,6 +204,11 @@ impl Function {
     /// What its registers and bounds allow in one block.
     pub fn most_threads(&self) -> Result<u32> {
         Ok(self.attribute(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)? as u32)
+    }
+
+    /// The architecture that its source was compiled for, which may be older than the GPU's.
+    pub fn target(&self) -> Result<i32> {
+        self.attribute(CU_FUNC_ATTRIBUTE_PTX_VERSION)
     }
 
     /// Lifts the limit of 48 KiB on dynamic shared memory, and gives the new one.

@@ -8,9 +8,6 @@ use bytemuck::Pod;
 use graphfuse_plan::graph::{Edge, EdgeData, Kind, Label, Node as PlanNode};
 use graphfuse_plan::optimise::Passes;
 use graphfuse_plan::{NodeId, Plan};
-use graphfuse_sys::{
-    CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC, CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC,
-};
 
 use super::addresses::{MOST_ALLOCATIONS, OFFSET_BITS, made_up, number};
 use super::level::{Level, Payload};
@@ -158,6 +155,7 @@ impl Graph {
     ///
     /// This replaces the ordinary edge between the two, so `to` must itself call
     /// `cudaGridDependencySynchronize` before it touches their common bytes. The CPU runs them in turn.
+    /// A kernel that always [waits](crate::Declaration::waits) first gets such edges without this call.
     pub fn programmatic_edge(&mut self, from: Node, to: Node) -> Result<()> {
         for node in [from, to]
             .into_iter()
@@ -175,12 +173,7 @@ impl Graph {
                 .at(self.plan.label(node.id)));
             }
         }
-        let data = EdgeData {
-            from_port: CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC,
-            to_port: 0,
-            kind: CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC,
-        };
-        self.connect(from, to, data)
+        self.connect(from, to, EdgeData::PROGRAMMATIC)
     }
 
     /// With `false`, only [edges](Self::edge) order this graph's own nodes, barriers included. Building
@@ -191,10 +184,14 @@ impl Graph {
     }
 
     /// With `false`, every node runs as it was given. The outermost graph decides for all inside it.
-    #[doc(alias = "optimize")]
     pub fn optimise(&mut self, optimise: bool) -> &mut Self {
         self.optimise = optimise;
         self
+    }
+
+    /// [`optimise`](Self::optimise), as Python's module spells it.
+    pub fn optimize(&mut self, optimize: bool) -> &mut Self {
+        self.optimise(optimize)
     }
 
     /// Makes the CPU run each launch in another legal order, picked by `seed`, so that a missing edge

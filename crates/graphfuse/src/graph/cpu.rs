@@ -126,7 +126,7 @@ impl Runner {
                 Payload::Ops => run_ops(&self.addresses.ops(kind.ops()))?,
                 Payload::Copy3d(copy) => run_ops(&self.addresses.ops(&copy.layers))?,
                 Payload::Routine(it) => it.run()?,
-                Payload::Recorded(code) => code.run()?,
+                Payload::Recorded(code) | Payload::CpuCall(code) => code.run()?,
                 Payload::Kernel(call) => {
                     call.run_on_cpu(&self.addresses.arguments(&call.arguments))?
                 }
@@ -149,6 +149,7 @@ impl Runner {
                 }
                 Payload::Child(_)
                 | Payload::Conditional { .. }
+                | Payload::Call(_)
                 | Payload::Imported(_)
                 | Payload::Semaphore(_) => unreachable!("these have bodies, or need a GPU"),
             }

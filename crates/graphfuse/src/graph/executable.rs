@@ -15,13 +15,26 @@ use super::order::prepare;
 use super::scratch::Scratch;
 use super::view::View;
 use crate::memory::{Held, Use};
-use crate::{Device, Error, Result, Stream};
+use crate::{Completion, Device, Error, Result, Stream};
 
 /// A graph that has been checked, optimised and instantiated.
 ///
 /// Each verb of [`Graph`] replaces a node here, for later launches. A refused update changes nothing.
 /// It keeps alive all that it uses, and may be updated or dropped while a launch is in flight. Its
 /// launches run one after another, on whichever streams.
+///
+/// ```
+/// use graphfuse::{Device, Update};
+///
+/// let device = Device::best()?.strict();
+/// let (x, mut graph) = (device.alloc::<u32>(2)?, device.graph());
+/// let fill = graph.fill(&x, 1)?;
+/// let mut step = graph.build()?;
+/// assert_eq!(step.fill(fill, &x, 2)?, Update::InPlace);
+/// step.launch()?;
+/// assert_eq!(x.download()?, [2, 2]);
+/// # Ok::<(), graphfuse::Error>(())
+/// ```
 #[doc(alias = "CUgraphExec")]
 pub struct Executable {
     /// First, so that it goes before all that it points at.
@@ -48,6 +61,7 @@ impl Graph {
     /// Orders the nodes, optimises the graph and instantiates it. Nothing runs.
     #[doc(alias = "instantiate")]
     pub fn build(mut self) -> Result<Executable> {
+        self.device.state.refuse_in_callback()?;
         self.name = None;
         self.free_the_rest();
         let passes = self.passes();
@@ -107,6 +121,12 @@ impl Executable {
             // SAFETY: the view is of this outermost graph, all of whose memory has just been locked.
             Backend::Cpu(runner) => unsafe { runner.run(view) },
         }
+    }
+
+    /// [`launch_on`](Self::launch_on), with a future for the launch's end.
+    pub fn launch_async(&mut self, stream: &Stream) -> Result<Completion> {
+        self.launch_on(stream)?;
+        stream.completion()
     }
 
     /// A new `CUgraph` of the optimised nodes as they are now, which the caller must destroy.

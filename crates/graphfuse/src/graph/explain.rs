@@ -6,7 +6,7 @@ use graphfuse_plan::optimise::{Estimate, Passes};
 use graphfuse_plan::{Plan, file, optimise, report};
 
 use super::builder::Graph;
-use super::executable::Executable;
+use super::executable::{Backend, Executable};
 use super::level::Level;
 use super::order;
 use crate::{Error, ErrorKind, Report, Result};
@@ -78,6 +78,15 @@ impl Executable {
     /// This is a fault in graphfuse, not in the graph. The [report](Self::report) warns of it too.
     pub fn objection(&self) -> Option<String> {
         self.optimised.objection.as_ref().map(ToString::to_string)
+    }
+
+    /// How many kernels start early, behind the programmatic edges that `build` has set for those that
+    /// [wait](crate::Declaration::waits). The CPU and GPUs before compute capability 9.0 have none.
+    pub fn dependent_launches(&self) -> usize {
+        match &self.backend {
+            Backend::Gpu(backend) => backend.dependent_launches(),
+            Backend::Cpu(_) => 0,
+        }
     }
 
     /// The nodes that run, after optimising, for Graphviz and `graphfuse inspect`.

@@ -18,11 +18,12 @@ pub(super) struct Imported {
 }
 
 impl Imported {
-    pub fn captured(mut graph: Graph) -> Result<Self> {
+    /// `owner` keeps alive what it uses and does not own.
+    pub fn captured(mut graph: Graph, owner: Option<Owner>) -> Result<Self> {
         refuse_unclonable(&mut graph)?;
         Ok(Self {
             graph: Mutex::new((graph, false)),
-            _owner: None,
+            _owner: owner,
         })
     }
 

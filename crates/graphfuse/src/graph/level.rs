@@ -12,7 +12,7 @@ use super::volume::Copy3d;
 use crate::Event;
 use crate::device::Retiring;
 use crate::driver::Semaphore;
-use crate::kernel::Call;
+use crate::kernel::KernelCall;
 use crate::memory::{Use, Uses};
 use crate::stream::CpuCode;
 use crate::transfer::Routine;
@@ -46,8 +46,12 @@ pub(super) enum Payload {
     Ops,
     Copy3d(Arc<Copy3d>),
     Routine(Arc<dyn Routine>),
-    Kernel(Call),
-    /// A kernel, a table or a block copy that the CPU has captured.
+    Kernel(KernelCall),
+    /// A library's call, as a GPU has captured it.
+    Call(Arc<Retiring<Imported>>),
+    /// A library's call on the CPU.
+    CpuCall(Arc<dyn CpuCode>),
+    /// A kernel, a call, a table or a block copy that the CPU has captured.
     Recorded(Arc<dyn CpuCode>),
     Host(Arc<HostNode>),
     Child(Box<Level>),
@@ -74,6 +78,7 @@ impl Payload {
             Self::Ops | Self::Copy3d(_) => "a fill, copy or batch",
             Self::Routine(it) => it.noun(),
             Self::Kernel(_) | Self::Recorded(_) => "a kernel",
+            Self::Call(_) | Self::CpuCall(_) => "a library call",
             Self::Host(_) => "a host closure",
             Self::Child(_) | Self::Imported(_) => "a child graph or capture",
             Self::Conditional { .. } => "a conditional",

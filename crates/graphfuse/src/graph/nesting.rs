@@ -1,4 +1,4 @@
-//! Nodes that hold whole graphs: children, conditionals and captures.
+//! Nodes that hold whole graphs: children, conditionals, captures and libraries' calls.
 
 use std::sync::Arc;
 
@@ -12,8 +12,11 @@ use super::level::{Level, Payload};
 use super::new_node::NewNode;
 use crate::device::{Gpu, Retiring};
 use crate::memory::{Held, Use};
+use crate::mutex::Owner;
 use crate::stream::{self, Captured};
-use crate::{Buffer, Device, Error, ErrorKind, Result, Stream};
+use crate::{Buffer, Device, Error, ErrorKind, LibraryCall, Result, Signature, Stream};
+
+const MOST_BODIES: usize = 1 << 20;
 
 impl NewNode {
     pub fn child(device: &Device, child: Graph) -> Result<Self> {
@@ -42,6 +45,7 @@ impl NewNode {
         };
         let (plans, bodies): (Vec<_>, Vec<_>) = bodies
             .into_iter()
+            .take(MOST_BODIES + 1)
             .enumerate()
             .map(body)
             .collect::<Result<_>>()?;
@@ -49,6 +53,12 @@ impl NewNode {
             return Err(Error::invalid(
                 "a switch has no body",
                 "give it at least one",
+            ));
+        }
+        if bodies.len() > MOST_BODIES {
+            return Err(Error::invalid(
+                format_args!("a switch has at most {MOST_BODIES} bodies"),
+                "look for an iterator that never ends, or nest two switches",
             ));
         }
         let version = device.gpu().map(|gpu| gpu.context.version());
@@ -65,6 +75,7 @@ impl NewNode {
         }
         let kind = Kind::Conditional(graph::Conditional {
             condition,
+            value: value.window.region(),
             bodies: plans,
         });
         let uses = [Use::new(&value.window.allocation, false)];
@@ -82,7 +93,7 @@ impl NewNode {
             Captured::Gpu(graph, held) => {
                 return Ok(Self::imported(
                     device.gpu().expect("it is no CPU"),
-                    Imported::captured(graph)?,
+                    Imported::captured(graph, None)?,
                     &held,
                 ));
             }
@@ -97,6 +108,39 @@ impl NewNode {
             nodes.push(node);
         }
         Self::child(device, graph)
+    }
+
+    pub fn call<S: Signature>(
+        device: &Device,
+        call: &LibraryCall<S>,
+        args: S::Args<'_>,
+    ) -> Result<Self> {
+        let args = call.check(device, &args)?;
+        let (kind, uses) = (call.describe(args), args.uses());
+        let Some(gpu) = device.gpu() else {
+            return Ok(Self::new(kind, Payload::CpuCall(call.on_cpu(args)), uses));
+        };
+        let record = |stream: &Stream| {
+            call.record(
+                stream,
+                stream.on_gpu_of(device)?.expect("it is no CPU"),
+                args,
+            )
+        };
+        let captured = || {
+            let Captured::Gpu(graph, held) = stream::capture(device, &device.stream()?, record)?
+            else {
+                unreachable!("it is no CPU")
+            };
+            let graph = Imported::captured(graph, Some(Owner::new(call.clone())))?;
+            let uses = uses.into_iter().chain(held.all().iter().cloned());
+            Ok(Self::new(
+                kind,
+                Payload::Call(Arc::new(Retiring::new(gpu, graph))),
+                uses,
+            ))
+        };
+        captured().map_err(|error| call.blame(error))
     }
 
     /// `held` must have all of the graph's memory that safe code can lend as a slice.
@@ -142,7 +186,7 @@ fn refuse_all_in_body(plan: &Plan, level: &Level) -> Result<()> {
 pub(super) fn refuse_in_body(kind: &Kind, payload: &Payload) -> Result<()> {
     let what = match payload {
         Payload::Child(level) => return refuse_all_in_body(&kind.bodies()[0], level),
-        Payload::Imported(graph) => {
+        Payload::Imported(graph) | Payload::Call(graph) => {
             (graph.needs_the_host()?).map(|kind| format!("this graph's {kind} node"))
         }
         Payload::Host(_)

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use graphfuse_plan::graph::{Kind, MAX_DEPTH, Transfer};
-use graphfuse_plan::{Op, Waves};
+use graphfuse_plan::{Op, room};
 
 use super::host::HostNode;
 use super::level::{Item, Payload};
@@ -13,7 +13,7 @@ use super::volume::{Copy3d, Volume};
 use crate::kernel::CheckedArgs;
 use crate::memory::{Use, Uses, Window};
 use crate::stream::{Action, CpuTask};
-use crate::transfer::{Checker, SharedTable, batch_kind, too_many};
+use crate::transfer::{Checker, Form, SharedTable, batch_kind, limited};
 use crate::{
     BlockCopy, BlockMap, Device, Entry, Error, Event, Kernel, Launch, Result, Signature, Table,
 };
@@ -65,6 +65,10 @@ impl NewNode {
 
     pub fn entry(device: &Device, entry: Entry) -> Result<Self> {
         let mut checker = checker(device);
+        if let Form::Pattern { dst, value } = entry.0 {
+            let kind = batch_kind(device, checker.check_pattern(dst, &value)?.0.into());
+            return Ok(Self::with_uses(kind, Payload::Ops, checker.into_uses()));
+        }
         let kind = match checker.check(entry)? {
             Some(checked) => Kind::Transfer(Transfer {
                 op: checked.op,
@@ -78,16 +82,20 @@ impl NewNode {
 
     pub fn batch(device: &Device, entries: impl IntoIterator<Item: Into<Entry>>) -> Result<Self> {
         let (mut checker, mut ops) = (checker(device), Vec::new());
-        for (index, entry) in entries.into_iter().enumerate() {
-            if index == Waves::MAX_ENTRIES {
-                return Err(too_many());
+        let entries = entries.into_iter();
+        limited(entries.size_hint().0)?;
+        for (index, entry) in entries.enumerate() {
+            room::reserve(&mut ops, 1)?;
+            match entry.into() {
+                Entry(Form::Pattern { dst, value }) => checker
+                    .check_pattern(dst, &value)
+                    .map(|it| ops.extend(it.0)),
+                entry => checker
+                    .check(entry)
+                    .map(|it| ops.extend(it.map(|it| it.op))),
             }
-            let checked = checker.check(entry.into());
-            ops.extend(
-                checked
-                    .map_err(|error| error.at_entry(index))?
-                    .map(|it| it.op),
-            );
+            .map_err(|error| error.at_entry(index))?;
+            limited(ops.len().max(index + 1))?;
         }
         let uses = checker.held().all().into();
         Ok(Self::with_uses(

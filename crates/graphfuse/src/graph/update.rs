@@ -134,6 +134,7 @@ impl Executable {
         replaced: Option<&Payload>,
         unpatchable: Option<&'static str>,
     ) -> Result<Update> {
+        self.device.state.refuse_in_callback()?;
         let given = (self.given).get_or_insert_with(|| self.optimised.plan.clone());
         let patch = match unpatchable {
             None => self.optimised.patch(given, path, new.clone()),

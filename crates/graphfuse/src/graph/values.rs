@@ -76,6 +76,7 @@ impl Executable {
     /// Where a node that the optimiser has kept lies in the user's plan and in its own, and the map there.
     #[inline(always)]
     fn kept(&self, node: Node) -> Option<(NodePath, NodePath, &Map)> {
+        self.device.state.refuse_in_callback().ok()?;
         let path = self.path(node).ok()?;
         let (map, within) = self.optimised.map.enter(&path.within)?;
         match map.fates[path.node.index()] {

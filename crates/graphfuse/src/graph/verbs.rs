@@ -11,7 +11,9 @@ use super::update::Update;
 use super::volume::Volume;
 use crate::memory::Window;
 use crate::transfer::{Repeat, plain_copy, plain_fill};
-use crate::{BlockCopy, BlockMap, Buffer, Entry, Event, Result, Signature, Stream, Table};
+use crate::{
+    BlockCopy, BlockMap, Buffer, Entry, Event, LibraryCall, Result, Signature, Stream, Table,
+};
 
 /// Writes each verb for both types, from the expression that checks its node.
 macro_rules! verbs {
@@ -97,6 +99,11 @@ impl Executable {
 }
 
 verbs! {
+    /// Sets every element to a value of any size, as [`Entry::fill_any`] does.
+    fn fill_any[T: Pod](device, dst: impl AsRef<Buffer<T>>, value: T) {
+        NewNode::entry(device, Entry::fill_any(dst, value))
+    }
+
     /// Copies a box to another of the same shape.
     fn copy_3d[T: Pod](device, dst: &Volume<T>, src: &Volume<T>) {
         NewNode::copy_3d(device, dst, src)
@@ -105,6 +112,14 @@ verbs! {
     /// Any number of fills and copies as one node, with the effect of running in order.
     fn batch[](device, entries: impl IntoIterator<Item: Into<Entry>>) {
         NewNode::batch(device, entries)
+    }
+
+    /// Makes a library's call, which is ordered by its buffers as a kernel is.
+    ///
+    /// On a GPU its closure runs now, in a capture. It is an error if that records nothing. No buffer may
+    /// come from [`alloc`](Self::alloc).
+    fn call[S: Signature](device, call: &LibraryCall<S>, args: S::Args<'_>) {
+        NewNode::call(device, call, args)
     }
 
     /// Runs a table, which is a barrier. It must not run elsewhere at the same time.
@@ -159,7 +174,7 @@ verbs! {
 
     /// Runs `body` if `value`, a buffer of one element, is not zero. Every conditional is a barrier.
     ///
-    /// A body holds only kernels, fills, copies, tables, block copies, children and conditionals.
+    /// A body holds only kernels, calls, fills, copies, tables, block copies, children and conditionals.
     #[doc(alias = "conditional")]
     fn run_if[](device, value: &Buffer<u32>, body: Graph) {
         NewNode::conditional(device, Condition::If, value, [body])
@@ -175,7 +190,7 @@ verbs! {
         NewNode::conditional(device, Condition::While, value, [body])
     }
 
-    /// Runs the body whose index is `value`, if there is one.
+    /// Runs the body whose index is `value`, if there is one. There are at most 2²⁰.
     fn switch[](device, value: &Buffer<u32>, bodies: impl IntoIterator<Item = Graph>) {
         NewNode::conditional(device, Condition::Switch, value, bodies)
     }

@@ -1,11 +1,11 @@
 //! What a back end runs.
 
-use graphfuse_plan::graph::{Label, Node as PlanNode};
+use graphfuse_plan::graph::{Kind, Label, Node as PlanNode};
 use graphfuse_plan::optimise::{Map, Optimised, Origin};
 use graphfuse_plan::profile::Source;
 use graphfuse_plan::{NodeId, Plan};
 
-use super::level::{Item, Level};
+use super::level::{Item, Level, Payload};
 use crate::Error;
 
 /// One level of an optimised plan, with the payloads of the nodes that were kept.
@@ -55,10 +55,22 @@ impl<'a> View<'a> {
         all
     }
 
+    /// Whether a kernel of this level [waits](crate::Kernel::waits).
+    pub fn has_waiting_kernel(&self) -> bool {
+        (self.level.items.iter())
+            .any(|it| matches!(&it.payload, Payload::Kernel(call) if call.kernel.waits()))
+    }
+
     /// What a profile calls the node.
     pub fn source(&self, id: NodeId) -> Source {
+        let (node, item) = self.node(id);
+        // To the driver a call is only a child graph.
+        let called = match (&node.kind, item.map(|it| &it.payload)) {
+            (Kind::Kernel(it), Some(Payload::Call(_))) => Some(&*it.name),
+            _ => None,
+        };
         Source {
-            name: self.plan[id].name.as_deref().map(Into::into),
+            name: node.name.as_deref().or(called).map(Into::into),
             line: String::new(),
             node: self.origin(id),
         }

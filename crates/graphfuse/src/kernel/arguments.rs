@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::check::CheckedArgs;
 use super::given::{Packed, Reader, Span};
-use super::param::{Signature, each_buffer};
+use super::param::{Signature, count_buffers, each_buffer};
 use crate::memory::Use;
 
 /// No span that is written shares a byte with another.
@@ -21,8 +21,9 @@ const fn words_before_bytes(spans: usize) -> usize {
 impl Arguments {
     #[inline(always)]
     pub fn new<S: Signature>(CheckedArgs(args): CheckedArgs<'_, '_, S>) -> Self {
-        let words = words_before_bytes(S::BUFFERS) + S::BYTES.div_ceil(size_of::<u64>());
-        let mut this = Self(vec![S::BUFFERS as u64; words].into());
+        let buffers = count_buffers::<S>(args);
+        let words = words_before_bytes(buffers) + S::BYTES.div_ceil(size_of::<u64>());
+        let mut this = Self(vec![buffers as u64; words].into());
         let spans = this.0[1..].as_chunks_mut().0;
         each_buffer::<S>(
             args,
@@ -56,18 +57,20 @@ impl Arguments {
     /// Whether the buffers among `args` are these, which have its signature and these `uses`.
     #[inline(always)]
     pub fn has_buffers_of<S: Signature>(&self, uses: &[Use], args: &S::Args<'_>) -> bool {
+        let buffers = count_buffers::<S>(args);
+        if self.0[0] != buffers as u64 {
+            return false;
+        }
         let (spans, mut same) = (
-            self.0[1..words_before_bytes(S::BUFFERS)].as_chunks::<5>().0,
+            self.0[1..words_before_bytes(buffers)].as_chunks::<5>().0,
             true,
         );
         each_buffer::<S>(
             args,
             #[inline(always)]
             |index, lent, span| {
-                let ours = Span::unpack(&spans[index]);
                 same = same
-                    && (ours.start, ours.row, ours.rows, ours.pitch)
-                        == (span.start, span.row, span.rows, span.pitch)
+                    && spans[index] == span.pack()
                     && Arc::ptr_eq(&uses[index].allocation, &lent.window.allocation);
             },
         );
@@ -77,12 +80,12 @@ impl Arguments {
     /// Takes the values of `args`, which must have this signature and these buffers.
     #[inline(always)]
     pub fn pack<S: Signature>(&mut self, args: &S::Args<'_>) {
-        let words = &mut self.0[words_before_bytes(S::BUFFERS)..];
+        let words = &mut self.0[words_before_bytes(count_buffers::<S>(args))..];
         let mut rest = &mut bytemuck::cast_slice_mut(words)[..S::BYTES];
         S::each(
             args,
             #[inline(always)]
-            |given| {
+            |_, given| {
                 let bytes = given.bytes();
                 let place = rest.split_off_mut(..bytes.len());
                 place.expect("the sizes add up").copy_from_slice(bytes);

@@ -9,7 +9,7 @@ use super::check::CheckedArgs;
 use super::given::Reader;
 use super::guard::guarded;
 use super::launch::Launch;
-use super::limits::Loaded;
+use super::limits::{Limits, Loaded};
 use super::param::Signature;
 use crate::driver::{self, Operation};
 use crate::stream::CpuCode;
@@ -22,13 +22,14 @@ pub(crate) struct Declared {
     pub(super) device: Device,
     pub(super) barrier: bool,
     pub(super) twin: Option<Twin>,
+    pub(super) limits: Limits,
     /// `None` on the CPU.
     pub(super) loaded: Option<Loaded>,
 }
 
 /// A launch that has passed every rule.
 #[derive(Clone)]
-pub(crate) struct Call {
+pub(crate) struct KernelCall {
     pub kernel: Arc<Declared>,
     pub launch: Launch,
     pub arguments: Arguments,
@@ -58,28 +59,49 @@ impl Declared {
 
     #[inline(always)]
     pub(super) fn check(&self, device: &Device, launch: &Launch) -> Result<()> {
-        if self.device != *device {
-            return Err(Error::invalid(
-                format_args!(
-                    "it is declared for {}, but the work is for {device}",
-                    self.device
-                ),
-                format_args!("declare it for {device} too"),
-            ));
-        }
+        check_device(&self.device, device)?;
         launch.check()?;
+        self.limits.check(launch)?;
         match (&self.loaded, &self.twin) {
-            (Some(loaded), _) => loaded.check(launch),
-            (None, Some(_)) => Ok(()),
-            (None, None) => Err(Error::invalid(
-                "it has no CPU twin, and the CPU cannot run GPU code",
-                "give its declaration a Rust function with Declaration::cpu",
-            )),
+            (Some(loaded), _) if launch.has_attributes() => loaded.check_attributes(launch),
+            (None, None) => Err(no_twin("Declaration")),
+            _ => Ok(()),
         }
+    }
+
+    pub fn waits(&self) -> bool {
+        self.loaded.as_ref().is_some_and(|it| it.waits)
     }
 }
 
-impl Call {
+#[cold]
+pub(super) fn no_twin(declaration: &str) -> Error {
+    Error::invalid(
+        "it has no CPU twin, and the CPU cannot run GPU code",
+        format_args!("give its declaration a Rust function with {declaration}::cpu"),
+    )
+}
+
+#[inline(always)]
+pub(super) fn check_device(declared_for: &Device, device: &Device) -> Result<()> {
+    if declared_for == device {
+        return Ok(());
+    }
+    Err(Error::invalid(
+        format_args!("it is declared for {declared_for}, but the work is for {device}"),
+        format_args!("declare it for {device} too"),
+    ))
+}
+
+#[cold]
+pub(super) fn broken(rule: &str, what: &str) -> Error {
+    Error::invalid(
+        format_args!("its declaration requires that {rule}"),
+        format_args!("change {what} so that this holds"),
+    )
+}
+
+impl KernelCall {
     #[inline(always)]
     fn function(&self) -> &driver::Function {
         &self
@@ -102,6 +124,11 @@ impl Call {
             && self.function().cluster == old.function().cluster
     }
 
+    /// Whether it is an ordinary launch on a GPU: no barrier, and with no attribute and no clusters.
+    pub fn is_ordinary(&self) -> bool {
+        !self.kernel.barrier && !self.launch.has_attributes() && self.function().cluster == [0; 3]
+    }
+
     /// # Safety
     /// `arguments` must be this call's, at addresses of host memory that is locked.
     #[allow(unsafe_code)]
@@ -114,7 +141,7 @@ impl Call {
 }
 
 #[allow(unsafe_code)]
-impl CpuCode for Call {
+impl CpuCode for KernelCall {
     fn is_user_code(&self) -> bool {
         true
     }

@@ -1,9 +1,11 @@
 //! The rules for the buffers among a launch's arguments.
 
+use std::fmt;
+
 use graphfuse_plan::graph::{Access, Accesses};
 
 use super::given::{Given, Lent};
-use super::param::{Signature, each_buffer};
+use super::param::{Signature, count_buffers, each_buffer};
 use crate::memory::{Use, Uses, Window};
 use crate::{Device, Error, Result};
 
@@ -55,48 +57,98 @@ impl<'a, 'b, S: Signature> CheckedArgs<'a, 'b, S> {
     }
 }
 
+/// More buffers than this are sorted, and not compared pair by pair.
+const FEW: usize = 16;
+
 #[inline(always)]
 fn check<S: Signature>(device: &Device, args: &S::Args<'_>) -> Result<()> {
-    let mut is_plain = true;
-    each_buffer::<S>(
+    let (mut is_plain, are_few) = (true, count_buffers::<S>(args) <= FEW);
+    S::each(
         args,
         #[inline(always)]
-        |index, ours, _| {
-            is_plain = is_plain && check_one(device, ours).is_ok();
-            each_buffer::<S>(
-                args,
-                #[inline(always)]
-                |earlier, theirs, _| {
-                    if earlier < index && (ours.writes || theirs.writes) {
-                        is_plain = is_plain && ours.window.is_far_from(theirs.window);
-                    }
-                },
-            );
-        },
+        |_, given| is_plain = is_plain && check_given(device, &given).is_ok(),
     );
-    match is_plain {
+    if are_few {
+        each_buffer::<S>(
+            args,
+            #[inline(always)]
+            |index, ours, _| {
+                each_buffer::<S>(
+                    args,
+                    #[inline(always)]
+                    |earlier, theirs, _| {
+                        if earlier < index && (ours.writes || theirs.writes) {
+                            is_plain = is_plain && ours.window.is_far_from(theirs.window);
+                        }
+                    },
+                );
+            },
+        );
+    }
+    match is_plain && (are_few || are_far_apart::<S>(args)) {
         true => Ok(()),
         false => check_closely::<S>(device, args),
     }
 }
 
+/// Whether no buffer starts before the end of another, unless both are only read.
+fn are_far_apart<S: Signature>(args: &S::Args<'_>) -> bool {
+    let mut all = Vec::new();
+    each_buffer::<S>(args, |_, _, span| {
+        all.extend(span.region().map(|it| (it.start(), it.end(), span.writes)))
+    });
+    all.sort_unstable();
+    let (mut touched_to, mut written_to) = (0, 0);
+    all.into_iter().all(|(start, end, writes)| {
+        let is_clear = start >= if writes { touched_to } else { written_to };
+        touched_to = touched_to.max(end);
+        written_to = if writes { end } else { written_to };
+        is_clear
+    })
+}
+
+/// A buffer's argument, and its place there if that is a list of several.
+#[derive(Clone, Copy)]
+struct Position(usize, Option<usize>);
+
+impl fmt::Display for Position {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.1.map_or(Ok(()), |it| write!(f, "buffer {it} of "))?;
+        write!(f, "argument {}", self.0)
+    }
+}
+
 #[cold]
 fn check_closely<S: Signature>(device: &Device, args: &S::Args<'_>) -> Result<()> {
-    let (mut earlier, mut index, mut outcome) = (Vec::new(), 0, Ok(()));
-    S::each(args, |given| {
-        if let (Given::Memory(lent), Ok(())) = (given, &outcome) {
-            let access = (lent.window.region()).map(|region| Access {
-                region,
-                writes: lent.writes,
-            });
-            outcome = check_one(device, &lent)
-                .and_then(|()| access.map_or(Ok(()), |it| check_apart(&earlier, it)))
-                .map_err(|error| error.at(format_args!("argument {index}")));
-            earlier.extend(access.map(|it| (index, it)));
+    let (mut earlier, mut seen, mut outcome) = (Vec::new(), vec![0; S::SIZES.len()], Ok(()));
+    S::each(args, |index, given| {
+        if outcome.is_err() {
+            return;
         }
-        index += 1;
+        let (mut here, mut access) = (Position(index, None), None);
+        if let Given::Memory(Lent { window, writes, .. }) = given {
+            here.1 = (S::SIZES[index] > size_of::<u64>()).then_some(seen[index]);
+            access = window.region().map(|region| Access { region, writes });
+            seen[index] += 1;
+        }
+        outcome = check_given(device, &given)
+            .and_then(|()| access.map_or(Ok(()), |it| check_apart(&earlier, it)))
+            .map_err(|error| error.at(here));
+        earlier.extend(access.map(|it| (here, it)));
     });
     outcome
+}
+
+#[inline(always)]
+fn check_given(device: &Device, given: &Given<'_>) -> Result<()> {
+    match given {
+        Given::Value(_) => Ok(()),
+        Given::Memory(lent) => check_one(device, lent),
+        Given::TooMany { len, room } => Err(Error::invalid(
+            format_args!("it has {len} buffers, but the parameter is a list of at most {room}"),
+            "split them over several launches, or lengthen the list in the kernel and its declaration",
+        )),
+    }
 }
 
 #[inline(always)]
@@ -114,14 +166,13 @@ fn check_one(device: &Device, lent: &Lent<'_>) -> Result<()> {
     Ok(())
 }
 
-/// `earlier` has each access with its argument's index.
-fn check_apart(earlier: &[(usize, Access)], new: Access) -> Result<()> {
+fn check_apart(earlier: &[(Position, Access)], new: Access) -> Result<()> {
     let meets = |(_, old): &&(_, Access)| old.conflicts_with(&new);
-    let Some((index, _)) = earlier.iter().find(meets) else {
+    let Some((other, _)) = earlier.iter().find(meets) else {
         return Ok(());
     };
     Err(Error::invalid(
-        format_args!("it shares bytes with argument {index}, and one of the two is written"),
+        format_args!("it shares bytes with {other}, and one of the two is written"),
         "pass buffers that lie apart; to work in place, take the buffer once, as InOut",
     ))
 }

@@ -1,20 +1,27 @@
 //! Declaring a foreign kernel: the one unsafe step.
 #![allow(unsafe_code)]
 
+use std::ffi::CString;
 use std::fmt;
 use std::sync::Arc;
 
+use graphfuse_sys::CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
+
 use super::call::{Declared, Twin};
+use super::compare;
 use super::given::Reader;
 use super::handle::{Kernel, Rule};
 use super::launch::Launch;
-use super::limits::Loaded;
+use super::limits::{Limits, Loaded};
 use super::module::Module;
 use super::param::Signature;
 use crate::device::Gpu;
+use crate::ptx::{FIRST_TO_WAIT, Ptx};
 use crate::{Device, Error, Result, driver};
 
 /// What is known of a kernel. [`declare`](Self::declare) makes it one that safe code can launch.
+///
+/// [`Kernel`] has an example.
 #[must_use]
 pub struct Declaration<S: Signature> {
     module: Module,
@@ -22,6 +29,14 @@ pub struct Declaration<S: Signature> {
     rules: Vec<Rule<S>>,
     twin: Option<Twin>,
     barrier: bool,
+    wait: Option<Wait>,
+}
+
+/// Who makes the kernel wait for the one before it.
+#[derive(Clone, Copy, PartialEq)]
+enum Wait {
+    Itself,
+    Inserted,
 }
 
 impl Module {
@@ -33,6 +48,7 @@ impl Module {
             rules: Vec::new(),
             twin: None,
             barrier: false,
+            wait: None,
         }
     }
 }
@@ -53,7 +69,7 @@ impl<S: Signature> Declaration<S> {
 
     /// Gives the kernel its CPU twin, which does the work of the whole grid in one call.
     pub fn cpu(mut self, twin: impl Fn(&Launch, S::Views<'_>) + Send + Sync + 'static) -> Self {
-        // SAFETY: only `Call::run_on_cpu` calls this, with arguments of `S` that are lent meanwhile.
+        // SAFETY: only `KernelCall::run_on_cpu` calls this, with arguments of `S` that are lent meanwhile.
         let call =
             move |launch: &Launch, reader: Reader<'_>| twin(launch, unsafe { S::views(reader) });
         self.twin = Some(Box::new(call));
@@ -67,6 +83,25 @@ impl<S: Signature> Declaration<S> {
         self
     }
 
+    /// Says that every thread calls `cudaGridDependencySynchronize` before it touches global memory or
+    /// returns. A graph then starts the kernel while a small one before it is still ending.
+    ///
+    /// Beware of `const __restrict__` and `__ldg`, whose loads the compiler may move above the wait.
+    /// [`Kernel::waits`] tells whether it took effect.
+    #[doc(alias = "pdl", alias = "griddepcontrol")]
+    pub fn waits(mut self) -> Self {
+        self.wait = Some(Wait::Itself);
+        self
+    }
+
+    /// Like [`waits`](Self::waits), for PTX or CUDA C that does not: graphfuse inserts the wait.
+    ///
+    /// [`declare`](Self::declare) refuses, with the reason, a kernel that this might change.
+    pub fn insert_wait(mut self) -> Self {
+        self.wait = Some(Wait::Inserted);
+        self
+    }
+
     /// Loads the kernel, and compares the sizes of its parameters with `S`.
     ///
     /// # Safety
@@ -77,26 +112,18 @@ impl<S: Signature> Declaration<S> {
     ///   its buffers' elements, writing only those of `InOut` and `InOut2d`.
     /// - A [`barrier`](Self::barrier) may touch other memory too, which you must keep alive and out of
     ///   the host's use while it runs.
+    /// - A kernel that [`waits`](Self::waits) must do so wherever it is compiled for compute capability 9.0 or later.
     pub unsafe fn declare(self, device: &Device) -> Result<Kernel<S>> {
-        let here = |error: Error| error.at(format_args!("kernel {:?}", self.name));
-        let load = |gpu: &'static Gpu| {
-            // SAFETY: the image ends where the driver will look for its end, and the caller promises valid code.
-            let load = |image: &[u8]| unsafe { driver::Module::new(gpu.context, image) };
-            let module = self.module.loaded(gpu.context, load)?;
-            // SAFETY: the caller promises that the parameters have the types of `S`.
-            Loaded::new(gpu, unsafe { module.function(&self.name, S::SIZES) }?)
-        };
-        let loaded = device.gpu().map(load).transpose().map_err(here)?;
-        // The driver tells the number of parameters only by failing, which a sanitizer reports.
-        let stated = self.module.stated_sizes(&self.name);
-        if let Some(real) = stated.or_else(|| loaded.as_ref()?.function.parameter_sizes()) {
-            compare(S::SIZES, &real).map_err(here)?;
-        }
+        // SAFETY: the caller's promises are the same.
+        let prepared = unsafe { self.prepare(device) };
+        let (loaded, limits) =
+            prepared.map_err(|error| error.at(format_args!("kernel {:?}", self.name)))?;
         let declared = Declared {
             name: self.name,
             device: device.clone(),
             barrier: self.barrier,
             twin: self.twin,
+            limits,
             loaded,
         };
         Ok(Kernel {
@@ -104,28 +131,77 @@ impl<S: Signature> Declaration<S> {
             rules: self.rules.into(),
         })
     }
-}
 
-fn compare(declared: &[usize], real: &[usize]) -> Result<()> {
-    if declared.len() != real.len() {
-        return Err(Error::invalid(
-            format_args!(
-                "it is declared with {} parameters, but has {}, of {real:?} bytes",
-                declared.len(),
-                real.len()
-            ),
-            "list one type for each; a buffer passes only its address, not its length",
-        ));
+    /// # Safety
+    /// As for [`declare`](Self::declare).
+    unsafe fn prepare(&self, device: &Device) -> Result<(Option<Loaded>, Limits)> {
+        device.state.refuse_in_callback()?;
+        let (ptx, mut limits) = (self.module.ptx(), Limits::NONE);
+        let stated = ptx.as_ref().and_then(|it| it.parameters(&self.name));
+        if device.state.is_strict {
+            self.module.check_has(&self.name)?;
+            limits = Limits::of_any_gpu(ptx.as_ref().and_then(|it| it.most_threads(&self.name)));
+        }
+        let able = device
+            .gpu()
+            .filter(|it| it.context.architecture >= FIRST_TO_WAIT);
+        let inserted = self
+            .check_wait(ptx.as_ref(), able)?
+            .filter(|_| able.is_some());
+        // SAFETY: the caller's promises hold for the inserted wait too, since it was not refused.
+        let loaded = (device.gpu().map(|gpu| unsafe { self.load(gpu, inserted) })).transpose()?;
+
+        // The driver tells the number of parameters only by failing, which a sanitizer reports.
+        let sizes = stated
+            .as_ref()
+            .map(|all| all.iter().map(|it| it.size).collect());
+        if let Some(real) = sizes.or_else(|| loaded.as_ref()?.function.parameter_sizes()) {
+            compare::sizes(S::SIZES, &real)?;
+        }
+        if let Some(real) = stated.filter(|_| device.state.is_strict) {
+            compare::classes(&S::classes(), &real, self.barrier)?;
+        }
+        let limits = loaded.as_ref().map_or(Ok(limits), Loaded::limits)?;
+        Ok((loaded, limits))
     }
-    match (0..real.len()).find(|&index| declared[index] != real[index]) {
-        None => Ok(()),
-        Some(index) => Err(Error::invalid(
-            format_args!(
-                "parameter {index} is declared with {} bytes, but has {}",
-                declared[index], real[index]
-            ),
-            "int is i32, size_t is usize, float is f32 and a pointer is In or InOut",
-        )),
+
+    /// Gives the code with the wait inserted, if it is to be. `able` is the GPU, if kernels can wait there.
+    fn check_wait(&self, ptx: Option<&Ptx<'_>>, able: Option<&Gpu>) -> Result<Option<CString>> {
+        match self.wait {
+            Some(_) if self.barrier => Err(Error::invalid(
+                "a barrier starts only once all before it has ended, so it has nothing to wait for",
+                "leave out barrier, or waits and insert_wait",
+            )),
+            Some(Wait::Itself)
+                if ptx.is_some_and(|it| it.target() >= Some(FIRST_TO_WAIT) && !it.has_wait()) =>
+            {
+                Err(Error::invalid(
+                    "it is declared to wait, but its PTX has no griddepcontrol.wait",
+                    "call cudaGridDependencySynchronize first in the kernel, or use insert_wait",
+                ))
+            }
+            Some(Wait::Inserted) => self.module.with_wait(&self.name, able.map(|it| it.context)),
+            _ => Ok(None),
+        }
+    }
+
+    /// # Safety
+    /// As for [`declare`](Self::declare), also of the `inserted` PTX.
+    unsafe fn load(&self, gpu: &'static Gpu, inserted: Option<CString>) -> Result<Loaded> {
+        // SAFETY: the image ends where the driver will look for its end, and the caller promises valid code.
+        let load = |image: &[u8]| unsafe { driver::Module::new(gpu.context, image) };
+        let waiting = match inserted.map(|it| load(it.as_bytes_with_nul())) {
+            // The driver still takes machine code from an NVRTC that is newer than itself.
+            Some(Err(cause)) if cause.status() == Some(CUDA_ERROR_UNSUPPORTED_PTX_VERSION) => None,
+            other => other.transpose()?.map(Arc::new),
+        };
+        let has_wait = waiting.is_some() || self.wait == Some(Wait::Itself);
+        let module = waiting.map_or_else(|| self.module.loaded(gpu.context, load), Ok)?;
+        // SAFETY: the caller promises that the parameters have the types of `S`.
+        let function = unsafe { module.function(&self.name, S::SIZES) }?;
+        // Code for an older architecture runs here too, but cannot hold the instruction.
+        let waits = has_wait && function.target()?.min(gpu.context.architecture) >= FIRST_TO_WAIT;
+        Ok(Loaded::new(gpu, function, waits))
     }
 }
 

@@ -4,12 +4,19 @@ use graphfuse_plan::Region;
 
 use crate::memory::Window;
 
-/// One argument, as the caller passed it.
+/// One argument as the caller passed it, or one part of a list.
 pub enum Given<'a> {
     /// A value's bytes.
     Value(&'a [u8]),
     /// A buffer.
     Memory(Lent<'a>),
+    /// A list that does not fit its parameter.
+    TooMany {
+        /// Its buffers.
+        len: usize,
+        /// How many would fit.
+        room: usize,
+    },
 }
 
 impl<'a> Given<'a> {
@@ -19,6 +26,7 @@ impl<'a> Given<'a> {
         match *self {
             Self::Value(bytes) => bytes,
             Self::Memory(Lent { window, .. }) => bytemuck::bytes_of(&window.start),
+            Self::TooMany { .. } => &[],
         }
     }
 }
@@ -103,6 +111,12 @@ pub struct Reader<'a> {
 impl<'a> Reader<'a> {
     pub(super) fn value(&mut self, size: usize) -> &'a [u8] {
         self.bytes.split_off(..size).expect("as many as were given")
+    }
+
+    /// Passes over the next pointer if it is null, which no buffer's address is.
+    pub(super) fn skip_null(&mut self) -> bool {
+        let rest = self.bytes.strip_prefix(&0u64.to_ne_bytes());
+        rest.inspect(|rest| self.bytes = rest).is_some()
     }
 
     pub(super) fn span(&mut self) -> Span {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use graphfuse_plan::graph::Kind;
 
 use super::arguments::Arguments;
-use super::call::{Call, Declared};
+use super::call::{Declared, KernelCall, broken};
 use super::check::CheckedArgs;
 use super::launch::Launch;
 use super::param::Signature;
@@ -15,6 +15,29 @@ use crate::stream::Action;
 use crate::{Device, Error, Result, Stream};
 
 /// A kernel whose parameters are the tuple `S`. It comes from [`Module::kernel`](crate::Module::kernel).
+///
+/// ```
+/// use graphfuse::{Device, InOut, Launch, Module};
+///
+/// const SOURCE: &str = r#"extern "C" __global__ void scale(float* x, size_t n, float by) {
+///     size_t i = blockIdx.x * (size_t)blockDim.x + threadIdx.x;
+///     if (i < n) x[i] *= by;
+/// }"#;
+/// let scale = Module::from_cuda(SOURCE, &[])
+///     .kernel::<(InOut<f32>, usize, f32)>("scale")
+///     .require("n is within x", |_, (x, n, _)| n <= x.len())
+///     .require("each element has its thread", |launch, (_, n, _)| *launch == Launch::over(n))
+///     .cpu(|_, (x, n, by)| x[..n].iter_mut().for_each(|it| *it *= by));
+/// let device = Device::cpu().strict();
+/// // SAFETY: the kernel touches only the first n elements of x, which the first rule promises.
+/// let scale = unsafe { scale.declare(&device) }?;
+///
+/// let x = device.upload(&[1.0, 2.0])?;
+/// scale.launch(Launch::over(2), (&x, 2, 10.0))?;
+/// assert_eq!(x.download()?, [10.0, 20.0]);
+/// assert!(scale.launch(Launch::over(3), (&x, 3, 10.0)).is_err());
+/// # Ok::<(), graphfuse::Error>(())
+/// ```
 pub struct Kernel<S: Signature> {
     pub(super) declared: Arc<Declared>,
     pub(super) rules: Arc<[Rule<S>]>,
@@ -34,6 +57,14 @@ impl<S: Signature> Kernel<S> {
     /// The device that it was declared for.
     pub fn device(&self) -> &Device {
         &self.declared.device
+    }
+
+    /// Whether graphs may start it early, as [`Declaration::waits`](crate::Declaration::waits) allows.
+    ///
+    /// That needs a GPU and code of compute capability 9.0 or later. An inserted wait in CUDA C also
+    /// needs an NVRTC no newer than the driver.
+    pub fn waits(&self) -> bool {
+        self.declared.waits()
     }
 
     /// [`launch_on`](Self::launch_on) the default stream.
@@ -71,8 +102,8 @@ impl<S: Signature> Kernel<S> {
 
     /// The launch and the arguments must have passed [`check`](Self::check).
     #[inline(always)]
-    pub(crate) fn call(&self, launch: Launch, args: CheckedArgs<'_, '_, S>) -> Call {
-        Call {
+    pub(crate) fn call(&self, launch: Launch, args: CheckedArgs<'_, '_, S>) -> KernelCall {
+        KernelCall {
             kernel: self.declared.clone(),
             launch,
             arguments: Arguments::new(args),
@@ -86,7 +117,7 @@ impl<S: Signature> Kernel<S> {
         &self,
         launch: &Launch,
         args: &S::Args<'_>,
-        call: &Call,
+        call: &KernelCall,
         uses: &[Use],
     ) -> bool {
         Arc::ptr_eq(&call.kernel, &self.declared)
@@ -114,10 +145,7 @@ impl<S: Signature> Kernel<S> {
         self.declared.check(device, launch).map_err(blame)?;
         let checked = CheckedArgs::<S>::new(device, args).map_err(blame)?;
         if let Some(rule) = self.broken_rule(launch, args) {
-            return Err(blame(Error::invalid(
-                format_args!("its declaration requires that {rule}"),
-                "change the arguments or the launch so that this holds",
-            )));
+            return Err(blame(broken(rule, "the arguments or the launch")));
         }
         Ok(checked)
     }

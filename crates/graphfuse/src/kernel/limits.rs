@@ -5,24 +5,41 @@ use crate::device::{Gpu, Retiring};
 use crate::driver::{self, Context};
 use crate::{Error, ErrorKind, Result};
 
+/// What the GPUs with the most leave a block: those of compute capability 9.0 and 10.0.
+const MOST_SHARED: u32 = 227 << 10;
+
 pub(super) struct Loaded {
     pub function: Retiring<driver::Function>,
+    /// Whether it waits for the kernel before it, so that it may start early.
+    pub waits: bool,
     context: &'static Context,
-    most_threads: u32,
-    most_shared: u32,
 }
 
-impl Loaded {
-    pub fn new(gpu: &'static Gpu, function: driver::Function) -> Result<Self> {
-        Ok(Self {
-            context: gpu.context,
-            most_threads: function.most_threads()?,
-            most_shared: function.allow_all_shared_memory()?,
-            function: Retiring::new(gpu, function),
-        })
+/// What a block of one kernel may have.
+pub(super) struct Limits {
+    most_threads: u32,
+    most_shared: u32,
+    /// Who sets the limit on shared memory.
+    whose: &'static str,
+}
+
+impl Limits {
+    pub const NONE: Self = Self {
+        most_threads: u32::MAX,
+        most_shared: u32::MAX,
+        whose: "",
+    };
+
+    /// For a kernel with this bound on its threads.
+    pub fn of_any_gpu(most_threads: Option<u32>) -> Self {
+        Self {
+            most_threads: most_threads.unwrap_or(u32::MAX),
+            most_shared: MOST_SHARED,
+            whose: "the largest GPU",
+        }
     }
 
-    /// For a launch that has passed the rules of every GPU.
+    /// For a launch that has passed its own rules.
     #[inline(always)]
     pub fn check(&self, launch: &Launch) -> Result<()> {
         let threads = launch.block.iter().product::<u32>();
@@ -38,19 +55,36 @@ impl Loaded {
         if launch.shared_bytes > self.most_shared {
             return Err(Error::invalid(
                 format_args!(
-                    "shared_bytes is {}, but this GPU leaves the kernel {}",
-                    launch.shared_bytes, self.most_shared
+                    "shared_bytes is {}, but {} leaves the kernel {}",
+                    launch.shared_bytes, self.whose, self.most_shared
                 ),
                 "use smaller tiles",
             ));
         }
-        match launch.has_attributes() {
-            true => self.check_attributes(launch, threads),
-            false => Ok(()),
+        Ok(())
+    }
+}
+
+impl Loaded {
+    pub fn new(gpu: &'static Gpu, function: driver::Function, waits: bool) -> Self {
+        Self {
+            context: gpu.context,
+            waits,
+            function: Retiring::new(gpu, function),
         }
     }
 
-    fn check_attributes(&self, launch: &Launch, threads: u32) -> Result<()> {
+    /// It raises them as far as they go.
+    pub fn limits(&self) -> Result<Limits> {
+        Ok(Limits {
+            most_threads: self.function.most_threads()?,
+            most_shared: self.function.allow_all_shared_memory()?,
+            whose: "this GPU",
+        })
+    }
+
+    /// For a launch within its [`limits`](Self::limits).
+    pub fn check_attributes(&self, launch: &Launch) -> Result<()> {
         if launch.cluster.is_some() && !self.context.has_clusters()? {
             return Err(Error::new(
                 ErrorKind::Unavailable,
@@ -64,6 +98,7 @@ impl Loaded {
         if !launch.cooperative {
             return Ok(());
         }
+        let threads = launch.block.iter().product();
         let (blocks, resident) = (
             volume(launch.grid),
             self.function

@@ -8,12 +8,23 @@ use graphfuse_sys::nvrtc;
 
 use crate::driver::{self, Context};
 use crate::mutex::lock;
+use crate::ptx::Ptx;
 use crate::{Error, ErrorKind, Result};
+
+/// What the compiler's messages call CUDA C.
+const SOURCE_NAME: &str = "module.cu";
 
 /// GPU code, from which [kernels](Self::kernel) are declared.
 ///
 /// It is compiled and loaded for a GPU when the first kernel is declared there, and unloaded once no
 /// module, kernel, graph or launch uses it. The CPU needs neither a driver nor a compiler.
+///
+/// ```
+/// use graphfuse::{InOut, Module};
+///
+/// let module = Module::from_cuda(r#"extern "C" __global__ void halve(float* x) { *x /= 2; }"#, &[]);
+/// let declaration = module.kernel::<(InOut<f32>,)>("halve");
+/// ```
 #[derive(Clone)]
 pub struct Module(Arc<Shared>);
 
@@ -54,12 +65,67 @@ impl Module {
         Self::new(Code::Cuda(source.into(), options))
     }
 
-    /// The sizes of a kernel's parameters, where the code is text that states them.
-    pub(super) fn stated_sizes(&self, name: &str) -> Option<Vec<usize>> {
+    /// The code, if it is PTX.
+    pub(super) fn ptx(&self) -> Option<Ptx<'_>> {
         match &self.0.code {
-            Code::Ptx(text) => driver::parameter_sizes(text, name),
+            Code::Ptx(text) => Some(Ptx::new(text)),
             _ => None,
         }
+    }
+
+    /// Refuses code that no GPU would load with this kernel in it, as far as that shows without a compiler.
+    pub(super) fn check_has(&self, name: &str) -> Result<()> {
+        let missing = |found: &str| {
+            let problem = format!("the module has no kernel of this name{found}");
+            Err(Error::invalid(problem, driver::MISSING_KERNEL_HELP))
+        };
+        match &self.0.code {
+            Code::Ptx(text) => {
+                let ptx = terminated(text).map(|_| Ptx::new(text))?;
+                if ptx.target().is_none() {
+                    return Err(Error::invalid(
+                        "the text is not PTX, which begins with .version and .target",
+                        "pass the compiler's output whole; CUDA C goes to Module::from_cuda",
+                    ));
+                }
+                if !ptx.names().any(|it| it == name) {
+                    let some = Vec::from_iter(ptx.names().take(8));
+                    return missing(&format!(": its first are {some:?}"));
+                }
+            }
+            Code::Binary(words, len) => check_whole(&bytemuck::cast_slice(words)[..*len])?,
+            Code::Cuda(source, options) => {
+                // Mangling, pasted tokens, headers and options may each make a name that the text lacks.
+                let is_plain = !name.starts_with("_Z")
+                    && !source.contains("##")
+                    && !source.contains("include");
+                if is_plain && options.is_empty() && !source.contains(name) {
+                    return missing("");
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// PTX in which the kernel waits first. CUDA C gives it only for a GPU, since it must be compiled.
+    pub(super) fn with_wait(&self, name: &str, gpu: Option<&Context>) -> Result<Option<CString>> {
+        let text = match (&self.0.code, gpu) {
+            (Code::Ptx(text), _) => Ptx::new(text).with_wait(name)?,
+            (Code::Cuda(source, options), Some(context)) => {
+                let target = format!("--gpu-architecture=compute_{}", context.architecture);
+                let options = Vec::from_iter(options.iter().chain([&target]).map(String::as_str));
+                let text = nvrtc::compile(source, SOURCE_NAME, &options).map_err(not_compiled)?;
+                Ptx::new(&text).with_wait(name)?
+            }
+            (Code::Cuda(..), None) => return Ok(None),
+            (Code::Binary(..), _) => {
+                return Err(Error::invalid(
+                    "a wait cannot be inserted into a cubin or a fatbin",
+                    "give PTX or CUDA C, or wait in the kernel and declare it with waits",
+                ));
+            }
+        };
+        terminated(&text).map(Some)
     }
 
     /// The code on this GPU. The first call has `load` make it from an image: text that ends in a zero,
@@ -104,13 +170,15 @@ fn compile(context: &Context, source: &str, options: &[String]) -> Result<Vec<u8
         architecture: context.architecture,
     };
     let options = Vec::from_iter(options.iter().map(String::as_str));
-    nvrtc::compile_cubin(source, "module.cu", &options, target).map_err(|cause| {
-        let kind = match cause {
-            nvrtc::Error::Absent(_) | nvrtc::Error::Unsuited(_) => ErrorKind::Unavailable,
-            _ => ErrorKind::Invalid,
-        };
-        Error::plain(kind, &cause).caused_by(cause)
-    })
+    nvrtc::compile_cubin(source, SOURCE_NAME, &options, target).map_err(not_compiled)
+}
+
+fn not_compiled(cause: nvrtc::Error) -> Error {
+    let kind = match cause {
+        nvrtc::Error::Absent(_) | nvrtc::Error::Unsuited(_) => ErrorKind::Unavailable,
+        _ => ErrorKind::Invalid,
+    };
+    Error::plain(kind, &cause).caused_by(cause)
 }
 
 /// The driver takes no length, and would read past the end of a file that was cut short.

@@ -87,7 +87,7 @@ impl Allocation {
     pub fn new(state: &'static State, bytes: usize, pinned: bool) -> Result<Arc<Self>> {
         let (start, storage) = match &state.gpu {
             _ if bytes == 0 => (ALIGNMENT as u64, Storage::Nothing),
-            None => on_heap(bytes)?,
+            None => state.refuse_in_callback().and_then(|()| on_heap(bytes))?,
             Some(gpu) => on_gpu(gpu, bytes, pinned)
                 .map_err(|error| error.at(format_args!("allocating {bytes} bytes")))?,
         };

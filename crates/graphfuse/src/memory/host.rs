@@ -113,7 +113,7 @@ impl<T: Pod> Buffer<T> {
         with_exposed_provenance_mut(self.address() as usize)
     }
 
-    fn zeroed_copy(&self) -> Result<Vec<T>> {
+    pub(crate) fn zeroed_copy(&self) -> Result<Vec<T>> {
         bytemuck::allocation::try_zeroed_vec(self.len()).map_err(|()| {
             let problem = format!("the host cannot allocate {} bytes", self.window.bytes());
             Error::new(
@@ -128,13 +128,14 @@ impl<T: Pod> Buffer<T> {
     fn settle(&self, writes: bool, runs_user_code: bool) -> Result<Locked> {
         let allocation = &self.window.allocation;
         allocation.refuse_scratch()?;
+        allocation.state.refuse_in_callback()?;
         let locked = Held::from_iter([Use::new(allocation, writes)]).lock_for(runs_user_code)?;
         self.device().gpu().map_or(Ok(()), Gpu::wait)?;
         allocation.state.take_panic().map(|()| locked)
     }
 
     /// The bytes that go to or come from a slice of `len` elements, if there are any.
-    fn region_for(&self, len: usize) -> Result<Option<Region>> {
+    pub(crate) fn region_for(&self, len: usize) -> Result<Option<Region>> {
         if len != self.len() {
             return Err(Error::invalid(
                 format_args!(
@@ -149,7 +150,7 @@ impl<T: Pod> Buffer<T> {
 }
 
 /// The same rows without gaps.
-fn packed(start: usize, like: Region) -> Region {
+pub(crate) fn packed(start: usize, like: Region) -> Region {
     Region::new(start as u64, like.row(), like.rows(), like.row()).expect("a slice lies in memory")
 }
 

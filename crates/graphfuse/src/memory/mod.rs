@@ -16,3 +16,4 @@ pub use buffer::Buffer;
 pub(crate) use buffer::{Window, read_only, within};
 pub(crate) use bytes::{Progress, run, run_here, run_one};
 pub(crate) use held::{Held, Use, Uses};
+pub(crate) use host::packed;

@@ -12,11 +12,24 @@ use crate::device::{Gpu, GpuStream, PerDevice, State, waited_in_capture};
 use crate::driver::{self, Operation, Queue};
 use crate::memory::Held;
 use crate::mutex::Owner;
-use crate::{Device, Error, Event, Result};
+use crate::{Completion, Device, Error, Event, Result};
 
 /// A queue of work on one device. Work on one stream runs in order; streams run side by side.
 ///
 /// Clones are the same stream. Dropping one does not wait, and its work still finishes.
+///
+/// ```
+/// use graphfuse::{Device, Entry};
+///
+/// let device = Device::best()?.strict();
+/// let (x, y) = (device.alloc::<u32>(2)?, device.alloc(2)?);
+/// let (first, second) = (device.stream()?, device.stream()?);
+/// device.batch([Entry::fill(&x, 7)])?.run_on(&first)?;
+/// second.wait_for(&first)?;
+/// device.batch([Entry::copy(&y, &x)])?.run_on(&second)?;
+/// assert_eq!(y.download_on(&second)?.wait()?, [7, 7]);
+/// # Ok::<(), graphfuse::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Stream {
     state: &'static State,
@@ -29,6 +42,7 @@ pub struct Stream {
 impl Device {
     /// A new stream, independent of all others.
     pub fn stream(&self) -> Result<Stream> {
+        self.state.refuse_in_callback()?;
         let create =
             |gpu: &'static Gpu| driver::Stream::new(gpu.context).map(|it| GpuStream::new(gpu, it));
         Ok(Stream::new(self, self.gpu().map(create).transpose()?))
@@ -97,8 +111,19 @@ impl Stream {
         if self.is_recording() {
             return Err(self.refuse("Stream::synchronize", waited_in_capture()));
         }
+        self.state.refuse_in_callback()?;
         (self.on_gpu.as_ref()).map_or(Ok(()), |it| it.synchronize())?;
         self.state.take_panic()
+    }
+
+    /// A future for the end of all that is now on the stream, whoever put it there.
+    pub fn completion(&self) -> Result<Completion> {
+        if self.is_recording() {
+            return Err(self.refuse("Stream::completion", waited_in_capture()));
+        }
+        self.state.refuse_in_callback()?;
+        let end = self.on_gpu.as_ref().map(|it| it.end()).transpose()?;
+        Ok(Completion::new(self.state, end.map(Arc::new)))
     }
 
     /// Makes later work on this stream wait for what is now on `other`. The host does not wait.
@@ -186,7 +211,10 @@ impl Stream {
     #[inline]
     pub(crate) fn on_gpu_of(&self, device: &Device) -> Result<Option<&Arc<GpuStream>>> {
         if std::ptr::eq(self.state, device.state) {
-            return Ok(self.on_gpu.as_ref());
+            return match &self.on_gpu {
+                None => self.state.refuse_in_callback().map(|()| None),
+                on_gpu => Ok(on_gpu.as_ref()),
+            };
         }
         Err(Error::invalid(
             format_args!(
@@ -230,6 +258,7 @@ impl Stream {
         action: Action,
         kind: impl FnOnce() -> Kind,
     ) -> Result<()> {
+        self.state.refuse_in_callback()?;
         let Some(branch) = &self.branch else {
             return action.run(held);
         };

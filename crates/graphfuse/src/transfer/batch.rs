@@ -1,6 +1,7 @@
 //! A list of fills and copies that runs as one launch.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
@@ -52,6 +53,8 @@ struct Entries {
     checker: Checker,
     ops: Vec<Op>,
     owners: Vec<[u32; 2]>,
+    /// All the ops of each entry that has several. Its place in `ops` then means nothing.
+    patterns: BTreeMap<usize, Vec<Op>>,
 }
 
 /// The owners of an entry that does nothing, and whose op means nothing.
@@ -68,7 +71,7 @@ struct Prepared {
     waves: Waves,
     /// `None` on the CPU.
     program: Option<Program>,
-    /// Only the CPU needs these, and only if some entries are idle.
+    /// Only the CPU needs these, and only if they are not one for each entry.
     active: Option<Vec<Op>>,
     is_fenced: bool,
 }
@@ -95,67 +98,83 @@ pub(crate) fn batch_kind(device: &Device, ops: Arc<[Op]>) -> Kind {
     Kind::Batch(graph::Batch::new(ops, device.ordinal().unwrap_or(0)))
 }
 
-pub(crate) fn too_many() -> Error {
+fn too_many() -> Error {
     Error::invalid(
         format_args!("a batch has at most {} entries", Waves::MAX_ENTRIES),
         "split them over several batches",
     )
 }
 
-#[inline(always)]
-fn check(checker: &mut Checker, index: usize, entry: Entry) -> Result<(Op, [u32; 2])> {
-    let owners = match entry.0 {
-        Form::Fence => FENCE,
-        _ => match checker
-            .check(entry)
-            .map_err(|error| error.at_entry(index))?
-        {
-            Some(Checked { op, owners }) => return Ok((op, owners)),
-            None => IDLE,
-        },
-    };
-    let op = Region::linear(0, 1).and_then(|byte| Op::fill(byte, 0, 1));
-    Ok((op.expect("a valid fill"), owners))
+/// Refuses a batch that has, or is known to get, more than this many entries or ops.
+#[inline]
+pub(crate) fn limited(count: usize) -> Result<usize> {
+    (count <= Waves::MAX_ENTRIES)
+        .then_some(count)
+        .ok_or_else(too_many)
 }
 
 impl Entries {
     fn new(device: &Device, entries: impl IntoIterator<Item: Into<Entry>>) -> Result<Self> {
         let entries = entries.into_iter();
-        let expected = entries.size_hint().0;
-        if expected > Waves::MAX_ENTRIES {
-            return Err(too_many());
-        }
-        let mut checker = Checker::new(device);
-        let (mut ops, mut owners) = (Vec::new(), Vec::new());
+        let expected = limited(entries.size_hint().0)?;
+        let mut this = Self {
+            checker: Checker::new(device),
+            ops: Vec::new(),
+            owners: Vec::new(),
+            patterns: BTreeMap::new(),
+        };
+        let mut more_ops = 0;
         for (index, entry) in entries.enumerate() {
-            if index == Waves::MAX_ENTRIES {
-                return Err(too_many());
-            }
-            if index == ops.capacity() {
+            limited(index + 1 + more_ops)?;
+            if index == this.ops.capacity() {
                 let more = expected.saturating_sub(index).max(1);
-                room::reserve(&mut ops, more)?;
-                room::reserve(&mut owners, more)?;
+                room::reserve(&mut this.ops, more)?;
+                room::reserve(&mut this.owners, more)?;
             }
-            let (op, owner) = check(&mut checker, index, entry.into())?;
-            ops.push(op);
-            owners.push(owner);
+            let (op, owner, pattern) = this.check(index, entry.into())?;
+            this.ops.push(op);
+            this.owners.push(owner);
+            if let Some(ops) = pattern {
+                more_ops += ops.len() - 1;
+                this.patterns.insert(index, ops);
+            }
         }
-        Ok(Self {
-            checker,
-            ops,
-            owners,
-        })
+        Ok(this)
+    }
+
+    /// What the entry has in `ops`, in `owners` and in `patterns`.
+    #[inline(always)]
+    fn check(&mut self, index: usize, entry: Entry) -> Result<(Op, [u32; 2], Option<Vec<Op>>)> {
+        let blame = |error: Error| error.at_entry(index);
+        let (owners, pattern) = match entry.0 {
+            Form::Fence => (FENCE, None),
+            Form::Pattern { dst, value } => {
+                let (ops, owners) = self.checker.check_pattern(dst, &value).map_err(blame)?;
+                (owners, Some(ops))
+            }
+            _ => match self.checker.check(entry).map_err(blame)? {
+                Some(Checked { op, owners }) => return Ok((op, owners, None)),
+                None => (IDLE, None),
+            },
+        };
+        let op = Region::linear(0, 1).and_then(|byte| Op::fill(byte, 0, 1));
+        Ok((op.expect("a valid fill"), owners, pattern))
+    }
+
+    fn ops_of(&self, index: usize) -> &[Op] {
+        match self.patterns.get(&index) {
+            Some(ops) => ops,
+            None => &self.ops[index..index + usize::from(is_active(&self.owners[index]))],
+        }
     }
 
     fn active(&self) -> Cow<'_, [Op]> {
-        if self.owners.iter().all(is_active) {
+        if self.patterns.is_empty() && self.owners.iter().all(is_active) {
             return Cow::Borrowed(&self.ops);
         }
-        self.ops
-            .iter()
-            .zip(&self.owners)
-            .filter(|(_, owners)| is_active(owners))
-            .map(|(&op, _)| op)
+        (0..self.ops.len())
+            .flat_map(|index| self.ops_of(index))
+            .copied()
             .collect()
     }
 
@@ -167,12 +186,14 @@ impl Entries {
 
     fn prepare(&self, held: Held) -> Result<Arc<Prepared>> {
         let (ops, mut fences) = (self.active(), Vec::new());
-        if ops.len() < self.ops.len() {
+        let is_irregular = matches!(ops, Cow::Owned(_));
+        if is_irregular {
             let mut before = 0;
-            for owners in &self.owners {
+            for (index, owners) in self.owners.iter().enumerate() {
                 fences.extend((*owners == FENCE).then_some(before));
-                before += usize::from(is_active(owners));
+                before += self.ops_of(index).len();
             }
+            limited(before)?;
         }
         let (waves, is_fenced) = (Waves::fenced(&ops, &fences)?, !fences.is_empty());
         let lowering = match is_fenced {
@@ -182,7 +203,7 @@ impl Entries {
         let program = (self.checker.device.gpu())
             .map(|gpu| Program::new(gpu, &ops, &waves, lowering))
             .transpose()?;
-        let active = (program.is_none() && ops.len() < self.ops.len()).then(|| ops.into_owned());
+        let active = (program.is_none() && is_irregular).then(|| ops.into_owned());
         Ok(Arc::new(Prepared {
             held,
             waves,
@@ -235,8 +256,13 @@ impl Batch {
         if entries.checker.gathered() > 4 * len {
             entries.trim();
         }
-        (entries.ops[index], entries.owners[index]) =
-            check(&mut entries.checker, index, entry.into())?;
+        let pattern;
+        (entries.ops[index], entries.owners[index], pattern) =
+            entries.check(index, entry.into())?;
+        match pattern {
+            Some(ops) => entries.patterns.insert(index, ops),
+            None => entries.patterns.remove(&index),
+        };
         self.changed = true;
         Ok(())
     }

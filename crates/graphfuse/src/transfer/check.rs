@@ -6,6 +6,7 @@ use graphfuse_plan::rules::{self, Rule, Violation};
 use graphfuse_plan::{Op, Region};
 
 use super::entry::{Entry, Form, Repeat};
+use super::pattern;
 use crate::memory::{Allocation, Held, Use, Uses, Window, read_only};
 use crate::{Device, Error, Result};
 
@@ -43,7 +44,7 @@ impl Checker {
         }
     }
 
-    /// `None` for an entry that does nothing. After an error, more memory may be held than before.
+    /// `None` for an entry that does nothing. A pattern is refused. After an error, more memory may be held than before.
     // Inlined, a descriptor never becomes an `Entry` in memory, which halves the cost of a large batch.
     #[inline(always)]
     pub fn check(&mut self, entry: Entry) -> Result<Option<Checked>> {
@@ -63,6 +64,13 @@ impl Checker {
         };
         rules::check_apart(&op).map_err(Error::broken)?;
         Ok(Some(Checked { op, owners }))
+    }
+
+    /// The ops of a [`Form::Pattern`], and the owners of each.
+    pub fn check_pattern(&mut self, dst: Window, value: &[u8]) -> Result<(Vec<Op>, [u32; 2])> {
+        let region = dst.region().expect("a pattern has bytes to fill");
+        let owner = self.keep(dst, 0)?;
+        Ok((pattern::ops(region, value), [owner; 2]))
     }
 
     /// Lets go of all memory but what `owners` name, which are renumbered, and gives the rest.
@@ -195,7 +203,7 @@ impl Checker {
 #[inline(always)]
 pub(crate) fn plain_fill(device: &Device, dst: &Window, repeat: Repeat) -> Option<Op> {
     dst.require_usable(device, true).ok()?;
-    Op::fill(dst.region()?, repeat.value, repeat.period.try_into().ok()?)
+    repeat.over(dst.region()?)
 }
 
 /// As [`plain_fill`].
@@ -218,6 +226,15 @@ pub(crate) fn shape(entry: &Entry) -> Result<Option<Op>> {
             .region()
             .map(|dst| typed_fill(dst, *value, *period))
             .transpose(),
+        Form::Pattern { value, .. } => Err(Error::broken(Violation::new(
+            Rule::ElementSize,
+            "value",
+            format_args!(
+                "has {} bytes, but one of the driver's nodes repeats an aligned 1, 2 or 4",
+                value.len()
+            ),
+            "fill it in a Batch or a Graph, or copy from a buffer that holds the values",
+        ))),
         Form::Copy { dst, src } => typed_copy(dst, src),
         Form::Fence => Err(Error::invalid(
             "a fence stands only among the entries of Device::batch",
@@ -233,7 +250,7 @@ fn typed_fill(dst: Region, value: u64, period: usize) -> Result<Op> {
             Rule::ElementSize,
             "value",
             format_args!("has {period} bytes, but a fill repeats 1, 2, 4 or 8"),
-            "fill each member through a view of its own, or copy from a buffer that holds the values",
+            "use fill_any, which takes a value of any size",
         )));
     }
     Op::fill(dst, value, period as u8).ok_or_else(|| {
@@ -241,7 +258,7 @@ fn typed_fill(dst: Region, value: u64, period: usize) -> Result<Op> {
             Rule::Alignment,
             "dst",
             format_args!("has rows at {:#x}, {} apart, but a value of {period} bytes needs multiples of {period}", dst.start(), dst.pitch()),
-            "start at such an address, or fill each byte of the value through a view of its own",
+            "start at such an address, or use fill_any",
         ))
     })
 }

@@ -1,9 +1,10 @@
 //! One fill or copy, as the user describes it.
 
 use std::fmt;
+use std::sync::Arc;
 
 use bytemuck::Pod;
-use graphfuse_plan::{Op, rules};
+use graphfuse_plan::{Op, Region, rules};
 
 use crate::memory::Window;
 use crate::{Buffer, CUDA_MEMSET_NODE_PARAMS};
@@ -13,6 +14,33 @@ graphfuse_native::native_struct! {
     ///
     /// This 48-byte C struct is the counterpart of [`CUDA_MEMSET_NODE_PARAMS`]. Each side must lie
     /// inside one allocation, and the two may not share a byte.
+    ///
+    /// A kernel that writes one into a [`Table`](crate::Table) declares it like this. It is aligned to 8
+    /// bytes, and has no padding.
+    ///
+    /// ```c
+    /// struct CopyParams {
+    ///     unsigned long long dst;  // Offset 0.
+    ///     size_t dst_pitch;        // 8
+    ///     unsigned long long src;  // 16
+    ///     size_t src_pitch;        // 24
+    ///     size_t width;            // 32
+    ///     size_t height;           // 40
+    /// };
+    /// ```
+    ///
+    /// ```
+    /// use graphfuse::{CopyParams, Device};
+    ///
+    /// let device = Device::best()?.strict();
+    /// let (from, to) = (device.upload(b"a-b-c-")?, device.alloc::<u8>(3)?);
+    /// let words = [to.address(), 1, from.address(), 2, 1, 3];
+    /// let copy: CopyParams = graphfuse::bytemuck::cast(words);
+    /// assert_eq!((copy.src_pitch, copy.width, copy.height), (2, 1, 3));
+    /// device.batch([copy])?.run()?;
+    /// assert_eq!(to.download()?, b"abc");
+    /// # Ok::<(), graphfuse::Error>(())
+    /// ```
     #[derive(PartialEq, Eq, Hash, Pod, bytemuck::Zeroable)]
     pub struct CopyParams {
         /// The address of the first byte written.
@@ -35,6 +63,16 @@ const _: () = assert!(size_of::<CopyParams>() == 48, "CUDA needs a 64-bit target
 /// One fill or copy, from buffers or from a descriptor. It is checked when it is put to use.
 ///
 /// An entry over an empty buffer does nothing.
+///
+/// ```
+/// use graphfuse::{Device, Entry};
+///
+/// let device = Device::best()?.strict();
+/// let (pixels, saved) = (device.alloc::<[u8; 3]>(2)?, device.alloc(2)?);
+/// device.batch([Entry::fill_any(&pixels, [255, 128, 0]), Entry::copy(&saved, &pixels)])?.run()?;
+/// assert_eq!(saved.download()?, [[255, 128, 0]; 2]);
+/// # Ok::<(), graphfuse::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Entry(pub(crate) Form);
 
@@ -49,6 +87,11 @@ pub(crate) enum Form {
         dst: Window,
         value: u64,
         period: usize,
+    },
+    /// A fill that takes [several ops](super::pattern). `dst` is not empty.
+    Pattern {
+        dst: Window,
+        value: Arc<[u8]>,
     },
     Copy {
         dst: Window,
@@ -73,6 +116,12 @@ impl Repeat {
         } else {
             4
         }
+    }
+
+    /// The one op that fills `dst` with it, if there is one.
+    #[inline(always)]
+    pub fn over(self, dst: Region) -> Option<Op> {
+        Op::fill(dst, self.value, self.period.try_into().ok()?)
     }
 
     pub fn zero<T>() -> Self {
@@ -109,8 +158,25 @@ impl Entry {
     }
 
     /// Sets every element to `value`, which has 1, 2, 4 or 8 bytes or repeats such a run of bytes.
+    ///
+    /// It is always one launch, and only writes. For other values there is [`fill_any`](Self::fill_any).
     pub fn fill<T: Pod>(dst: impl AsRef<Buffer<T>>, value: T) -> Self {
         Self::repeating(&dst.as_ref().window, Repeat::of(&value))
+    }
+
+    /// Sets every element to `value`, whatever its size and alignment.
+    ///
+    /// A value that [`fill`](Self::fill) does not take is written at the start and copied from there. That
+    /// takes a second launch beyond 64 KiB or one row, and about one more for each factor of 256.
+    pub fn fill_any<T: Pod>(dst: impl AsRef<Buffer<T>>, value: T) -> Self {
+        let (dst, repeat) = (&dst.as_ref().window, Repeat::of(&value));
+        match dst.region() {
+            Some(region) if repeat.over(region).is_none() => Self(Form::Pattern {
+                dst: dst.clone(),
+                value: bytemuck::bytes_of(&value).into(),
+            }),
+            _ => Self::repeating(dst, repeat),
+        }
     }
 
     pub(crate) fn repeating(dst: &Window, Repeat { value, period }: Repeat) -> Self {
@@ -191,6 +257,9 @@ impl fmt::Debug for Entry {
             Form::Op(op) => op.fmt(f),
             Form::Fence => f.write_str("fence"),
             Form::Fill { dst, value, .. } => write!(f, "fill {:?} with {value:#x}", dst.region()),
+            Form::Pattern { dst, value } => {
+                write!(f, "fill {:?} with {} bytes", dst.region(), value.len())
+            }
             Form::Copy { dst, src } => {
                 write!(f, "copy to {:?} from {:?}", dst.region(), src.region())
             }

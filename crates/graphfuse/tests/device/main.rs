@@ -23,6 +23,7 @@ mod capture;
 #[cfg(feature = "cudarc")]
 mod cudarc;
 mod frameworks;
+mod futures;
 mod graphs;
 mod guards;
 mod lifetimes;
@@ -30,9 +31,11 @@ mod live;
 mod locks;
 mod memory;
 mod model;
+mod patterns;
 mod raw;
 mod refusals;
 mod stand_in;
+mod strict;
 mod tables;
 mod verdicts;
 
@@ -44,12 +47,15 @@ const MODULES: &[&[Test]] = &[
     #[cfg(feature = "cudarc")]
     cudarc::TESTS,
     graphs::arguments::TESTS,
+    graphs::calls::TESTS,
     graphs::captures::TESTS,
+    graphs::chains::TESTS,
     graphs::control::TESTS,
     graphs::hopper::TESTS,
     graphs::hosts::TESTS,
     graphs::kernels::TESTS,
     graphs::lifetimes::TESTS,
+    graphs::lists::TESTS,
     graphs::nodes::TESTS,
     graphs::observers::TESTS,
     graphs::order::TESTS,
@@ -58,7 +64,9 @@ const MODULES: &[&[Test]] = &[
     graphs::relaunches::TESTS,
     graphs::updates::TESTS,
     graphs::values::TESTS,
+    graphs::warnings::TESTS,
     frameworks::TESTS,
+    futures::TESTS,
     guards::TESTS,
     lifetimes::TESTS,
     live::declared::TESTS,
@@ -69,9 +77,11 @@ const MODULES: &[&[Test]] = &[
     live::updates::TESTS,
     locks::TESTS,
     memory::TESTS,
+    patterns::TESTS,
     refusals::TESTS,
     stand_in::failures::TESTS,
     stand_in::lowering::TESTS,
+    strict::TESTS,
     tables::TESTS,
     verdicts::TESTS,
 ];

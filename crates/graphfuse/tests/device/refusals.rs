@@ -6,7 +6,7 @@ use crate::Outcome;
 use crate::model::{copy, fill};
 
 tests! {
-    Both: [each_rule_is_named, a_refused_change_leaves_the_batch_as_it_was, too_many_entries_are_refused_at_once],
+    Both: [each_rule_is_named, a_refused_change_leaves_the_batch_as_it_was, too_many_entries_are_refused_at_once, an_endless_iterator_is_refused],
     Cpu: [read_only_memory_is_only_read],
     Gpu: [devices_do_not_mix],
 }
@@ -194,5 +194,50 @@ fn devices_do_not_mix(gpu: &Device) -> Outcome {
         error.to_string().contains("the stream is on cpu"),
         "{error}"
     );
+    Ok(())
+}
+
+fn an_endless_iterator_is_refused(device: &Device) -> Outcome {
+    use std::iter::repeat;
+
+    let (x, mut graph) = (device.alloc::<u32>(1)?, device.graph());
+    let (entries, mut batch) = (|| repeat(Entry::zero(&x)), device.batch([Entry::zero(&x)])?);
+    let node = graph.batch(entries().take(1))?;
+    for (outcome, limit) in [
+        (
+            device.batch(entries()).map(drop),
+            "at most 67108864 entries",
+        ),
+        (batch.update(entries()), "at most 67108864 entries"),
+        (graph.batch(entries()).map(drop), "at most 67108864 entries"),
+        (
+            graph
+                .mem_ops(repeat(graphfuse::MemOp::write(&x, 1)))
+                .map(drop),
+            "1 to 255",
+        ),
+        (
+            graph
+                .switch(&x, std::iter::from_fn(|| Some(device.graph())))
+                .map(drop),
+            "at most 1048576 bodies",
+        ),
+        (
+            device.block_copy(repeat(&x)).map(drop),
+            "at most 33554432 layers",
+        ),
+        (
+            device
+                .block_copy_between([&x], [&x].into_iter().cycle())
+                .map(drop),
+            "at most 33554432 layers",
+        ),
+        (
+            graph.build()?.batch(node, entries()).map(drop),
+            "at most 67108864 entries",
+        ),
+    ] {
+        crate::graphs::kit::refused(outcome, &[limit]);
+    }
     Ok(())
 }

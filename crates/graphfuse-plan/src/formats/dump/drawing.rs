@@ -133,7 +133,11 @@ fn from_label(label: &str) -> Option<Node> {
         Kind::Kernel(Arc::default()),
         Kind::Host(None),
         Kind::Child(Box::default()),
-        Kind::Conditional(Conditional { condition, bodies }),
+        Kind::Conditional(Conditional {
+            condition,
+            value: None,
+            bodies,
+        }),
         Kind::Empty,
         Kind::EventRecord,
         Kind::EventWait,

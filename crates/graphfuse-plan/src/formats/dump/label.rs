@@ -76,7 +76,11 @@ impl Described {
                 };
                 self.bodies = record.cells().filter_map(graph_number).collect();
                 let bodies = vec![Plan::default(); self.bodies.len()];
-                Kind::Conditional(Conditional { condition, bodies })
+                Kind::Conditional(Conditional {
+                    condition,
+                    value: None,
+                    bodies,
+                })
             }
             word => plain_kind(word)?,
         })

@@ -243,6 +243,9 @@ pub struct Attributes {
 pub struct Conditional {
     /// How the value picks a body.
     pub condition: Condition,
+    /// Where the value lies in memory, if it does and that is known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub value: Option<Region>,
     /// The bodies. None, where the reader could not see them.
     #[serde(skip)]
     pub bodies: Vec<Plan>,

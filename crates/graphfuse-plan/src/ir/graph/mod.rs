@@ -106,6 +106,13 @@ impl From<EdgeData> for [u8; 3] {
 }
 
 impl EdgeData {
+    /// The second kernel may start at the first one's trigger, and waits for its end by itself.
+    pub const PROGRAMMATIC: Self = Self {
+        from_port: 1,
+        to_port: 0,
+        kind: 1,
+    };
+
     /// Whether the second node starts only once the first has finished.
     #[inline]
     pub fn is_ordinary(self) -> bool {

@@ -79,6 +79,7 @@ fn rare_kind(rng: &mut Rng, depth: u32) -> Kind {
         })),
         14 => Kind::Child(Box::new(nested(rng, depth + 1))),
         _ => Kind::Conditional(Conditional {
+            value: None,
             condition: [Condition::If, Condition::While, Condition::Switch][rng.usize(..3)],
             bodies: (0..rng.u8(1..3)).map(|_| nested(rng, depth + 1)).collect(),
         }),

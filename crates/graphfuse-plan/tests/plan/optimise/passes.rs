@@ -377,6 +377,7 @@ fn bodies_are_optimised_but_nothing_enters_or_leaves_one() {
     let nest = |inner: Plan| {
         let bodies = vec![fills(9..10), chain([Kind::Child(Box::new(inner))])];
         let choice = Kind::Conditional(Conditional {
+            value: None,
             condition: Condition::If,
             bodies,
         });

@@ -10,6 +10,7 @@ use graphfuse_plan::graph::{Kind, Node as PlanNode, NodePath};
 use graphfuse_plan::profile::Source;
 use graphfuse_sys::CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY;
 
+use super::chains::{self, MOST_THREADS};
 use super::lower::{Lowered, Style, lower};
 use super::lowered::{Launches, LoweredNode, plain, with_operation};
 use crate::captured::stamps;
@@ -17,7 +18,7 @@ use crate::device::{Gpu, GpuStream, LastStream, Retiring};
 use crate::driver::{Body, Instance, Node, Operation, Refusal};
 use crate::graph::level::{Item, Level, Payload};
 use crate::graph::view::View;
-use crate::kernel::Call;
+use crate::kernel::KernelCall;
 use crate::memory::Held;
 use crate::transfer::{Command, Lowering, Program};
 use crate::{Error, ErrorKind, Profile, Result};
@@ -56,6 +57,7 @@ pub(in crate::graph) fn launched_in_capture() -> Error {
 }
 
 const NEW_SHAPE: &str = "change a 2D shape, a node's kind or the number of launches";
+const IN_CHAIN: &str = "put a large kernel, or one that does not wait, at a programmatic edge";
 const LEFT_OUT: &str = "update a node that was left out";
 
 #[cold]
@@ -125,10 +127,11 @@ fn name_nodes(
 }
 
 impl GpuBackend {
-    /// With `optimise`, captured graphs are optimised.
+    /// With `optimise`, captured graphs are optimised, and chains get programmatic edges.
     pub fn new(gpu: &'static Gpu, view: View<'_>, optimise: bool) -> Result<Self> {
         let style = Style {
             optimise,
+            chains: optimise,
             ..Style::default()
         }
         .fit_for(view);
@@ -151,6 +154,15 @@ impl GpuBackend {
         self.outdated.clear();
         self.spoilt = false;
         Ok(())
+    }
+
+    /// How many programmatic edges it has set in chains.
+    pub fn dependent_launches(&self) -> usize {
+        self.lowered
+            .chained
+            .values()
+            .filter(|&&is_early| is_early)
+            .count()
     }
 
     /// A new `CUgraph` that owns `level`, which must be the view's.
@@ -224,7 +236,7 @@ impl GpuBackend {
 
     /// Gives a kernel's node new values. After an error it is as it was.
     #[inline(always)]
-    pub fn set_kernel(&mut self, at: &NodePath, call: &Call) -> Result<()> {
+    pub fn set_kernel(&mut self, at: &NodePath, call: &KernelCall) -> Result<()> {
         let Some(&mut LoweredNode::Single(node)) = LoweredNode::at(&mut self.lowered.nodes, at)
         else {
             return Err(cannot(LEFT_OUT));
@@ -279,8 +291,11 @@ impl GpuBackend {
             (
                 Payload::Ops | Payload::Copy3d(_) | Payload::Routine(_) | Payload::Kernel(_),
                 Some(it),
-            ) if (it.nodes().first())
-                .is_some_and(|node| !self.lowered.programmatic.contains(node)) =>
+            ) if !it.nodes().is_empty()
+                && !it
+                    .nodes()
+                    .iter()
+                    .any(|node| self.lowered.programmatic.contains(node)) =>
             {
                 let set = |&node| {
                     self.instance
@@ -302,10 +317,18 @@ impl GpuBackend {
         item: &Item,
         (was, old): (&Kind, &Payload),
     ) -> Result<()> {
-        if let Some(&mut LoweredNode::Plain { node: plain, .. }) =
-            LoweredNode::at(&mut self.lowered.nodes, at)
-        {
-            return self.set_plain(plain, was, &node.kind);
+        match (LoweredNode::at(&mut self.lowered.nodes, at), &item.payload) {
+            (Some(&mut LoweredNode::Plain { node: plain, .. }), _) => {
+                return self.set_plain(plain, was, &node.kind);
+            }
+            (Some(LoweredNode::Single(single)), Payload::Kernel(new)) => {
+                let fits =
+                    |&is_early: &bool| chains::is_small(new) && (new.kernel.waits() || !is_early);
+                if !self.lowered.chained.get(single).is_none_or(fits) {
+                    return Err(cannot(IN_CHAIN));
+                }
+            }
+            _ => {}
         }
         match (&item.payload, old) {
             (Payload::Ops, _) => self.change_ops(at, &|| node.kind.ops().into()),
@@ -319,6 +342,13 @@ impl GpuBackend {
             {
                 Err(cannot(
                     "change a captured graph's edges, its fills' shapes or its kernels' attributes",
+                ))
+            }
+            (Payload::Call(new), Payload::Call(old))
+                if !new.can_replace(old, self.gpu.context, false)? =>
+            {
+                Err(cannot(
+                    "change the nodes that a call records, their edges or their attributes",
                 ))
             }
             (payload, _) => self.set_single(at, payload, node.enabled),
@@ -380,12 +410,15 @@ impl GpuBackend {
         }
         let entered = self.gpu.context.enter_relaxed()?;
         for (command, &node) in new.commands().iter().zip(&it.nodes) {
-            (self.instance).set(
-                &entered,
-                &mut self.lowered.graph,
-                node,
-                &command.operation(),
-            )?;
+            let waiting = (self.lowered.chained.get(&node))
+                .map(|_| {
+                    command
+                        .waiting(self.gpu, MOST_THREADS)?
+                        .ok_or_else(|| cannot(IN_CHAIN))
+                })
+                .transpose()?;
+            let operation = waiting.as_ref().unwrap_or(command).operation();
+            (self.instance).set(&entered, &mut self.lowered.graph, node, &operation)?;
         }
         (it.launches, it.outdated) = (new, false);
         Ok(())

@@ -4,15 +4,16 @@
 //! can be updated one by one, and may be conditionals, which the driver refuses in a child.
 
 use std::borrow::Cow;
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use graphfuse_plan::graph::{Condition, Edge, EdgeData, Kind, Node as PlanNode, Transfer};
 use graphfuse_plan::{NodeId, Op, order};
 
+use super::chains::{self, Link, MOST_THREADS};
 use super::lowered::{Launched, Launches, LoweredNode, plain, with_operation};
 use crate::Result;
 use crate::device::{Gpu, Library};
-use crate::driver::{After, Entered, Graph, Node, Operation};
+use crate::driver::{After, Body, Entered, Graph, Node, Operation};
 use crate::graph::addresses::Addresses;
 use crate::graph::level::{Item, Payload};
 use crate::graph::view::View;
@@ -29,6 +30,8 @@ static CONDITION: Library = Library::new(
 pub(super) struct Style {
     /// Whether captured graphs are optimised.
     pub optimise: bool,
+    /// Whether [chains](chains) get programmatic edges.
+    pub chains: bool,
     /// Whether each of the optimiser's batches is one kernel, so that any update fits it.
     pub flexible: bool,
     /// Whether disabled nodes are left out, rather than disabled in the instance.
@@ -58,6 +61,8 @@ pub(super) struct Lowered {
     pub has_priorities: bool,
     /// The kernels at either end of a programmatic edge, which disabling one of them changes.
     pub programmatic: HashSet<Node>,
+    /// The kernels in [chains](chains), and whether a programmatic edge leads into each.
+    pub chained: HashMap<Node, bool>,
 }
 
 struct Lowerer {
@@ -76,6 +81,7 @@ pub(super) fn lower(gpu: &'static Gpu, view: View<'_>, style: Style) -> Result<L
         disabled: Vec::new(),
         has_priorities: false,
         programmatic: HashSet::new(),
+        chained: HashMap::new(),
     };
     let mut lowerer = Lowerer {
         gpu,
@@ -108,6 +114,10 @@ impl Lowerer {
         }
         let special = || edges.iter().filter(|edge| !edge.data.is_ordinary());
         let has_special = special().next().is_some();
+        let links = match self.style.chains && outer.body == Body::default() {
+            true => chains::find(view, &edges),
+            false => Vec::new(),
+        };
 
         let mut lowered = Vec::from_iter((0..count).map(|_| LoweredNode::Fixed));
         let mut ends = vec![Node::default(); count];
@@ -132,9 +142,12 @@ impl Lowerer {
                 data.extend(into.iter().map(|edge| edge_data(view, edge)));
                 after.data = &data;
             }
+            let added = match links.get(id.index()) {
+                Some(&Some(link)) => self.in_chain(view, id, after, link),
+                _ => self.node(view, id, after),
+            };
             let end;
-            (lowered[id.index()], end) =
-                (self.node(view, id, after)).map_err(|error| view.blame(id, error))?;
+            (lowered[id.index()], end) = added.map_err(|error| view.blame(id, error))?;
             ends[id.index()] = end;
         }
         if has_special {
@@ -178,6 +191,74 @@ impl Lowerer {
         } else {
             self.any_node(view, id, after)
         }
+    }
+
+    /// Like [`node`](Self::node). Fills and copies become kernels that wait, since no other node can.
+    #[inline(never)]
+    fn in_chain(
+        &mut self,
+        view: View<'_>,
+        id: NodeId,
+        after: After<'_>,
+        link: Link,
+    ) -> Result<(LoweredNode, Node)> {
+        let (node, item) = view.node(id);
+        if let Some(Payload::Kernel(call)) = item.map(|it| &it.payload) {
+            let arguments = self.lowered.addresses.arguments(&call.arguments);
+            let node = self.add_linked(&call.operation(&arguments), after, link)?;
+            return Ok((LoweredNode::Single(node), node));
+        }
+        let ops = self.lowered.addresses.ops(node.kind.ops());
+        let mut program = Program::in_graph(self.gpu, &ops, self.lowering(node, item))?;
+        if matches!(
+            program.commands[..],
+            [Command::Fill { .. } | Command::Copy { .. }]
+        ) {
+            program = Program::in_graph(self.gpu, &ops, Lowering::OneKernel)?;
+        }
+        let mut nodes = Vec::new();
+        for command in &program.commands {
+            let (after, link) = match nodes.last() {
+                Some(last) => (
+                    After::new(after.body, std::slice::from_ref(last)),
+                    Link::Later,
+                ),
+                None => (after, link),
+            };
+            nodes.push(match command.waiting(self.gpu, MOST_THREADS)? {
+                Some(waiting) => self.add_linked(&waiting.operation(), after, link)?,
+                None => self.add(&command.operation(), after)?,
+            });
+        }
+        let (end, launches) = (
+            *nodes.last().expect("it moves a byte"),
+            Launches::Program(program),
+        );
+        let launched = Launched {
+            nodes,
+            launches,
+            outdated: false,
+        };
+        Ok((LoweredNode::Launches(launched.into()), end))
+    }
+
+    /// Adds a small kernel, which waits unless it is the first.
+    fn add_linked(
+        &mut self,
+        kernel: &Operation<'_>,
+        mut after: After<'_>,
+        link: Link,
+    ) -> Result<Node> {
+        let is_early = link == Link::Later && self.lowered.chained.contains_key(&after.nodes[0]);
+        if is_early {
+            after.data = &[EdgeData::PROGRAMMATIC];
+        }
+        let node = self.add(kernel, after)?;
+        self.lowered.chained.insert(node, is_early);
+        if is_early {
+            self.lowered.programmatic.extend([after.nodes[0], node]);
+        }
+        Ok(node)
     }
 
     #[inline(never)]

@@ -110,6 +110,7 @@ pub(super) fn with_operation<R>(
         Payload::Record(event) => lend(&Operation::Record(event.on_gpu())),
         Payload::Wait(event) => lend(&Operation::Wait(event.on_gpu())),
         Payload::Imported(it) => it.with_graph(optimised, |graph| lend(&graph.as_child())),
+        Payload::Call(it) => it.with_graph(false, |graph| lend(&graph.as_child())),
         Payload::MemOps(words) => lend(&Operation::MemOps(&Vec::from_iter(
             words.iter().map(|it| it.to_driver()),
         ))),

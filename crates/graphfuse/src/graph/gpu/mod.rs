@@ -1,6 +1,7 @@
 //! Whole graphs on a GPU.
 
 mod backend;
+mod chains;
 mod lower;
 mod lowered;
 

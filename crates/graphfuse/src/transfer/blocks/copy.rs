@@ -44,11 +44,15 @@ pub struct BlockCopy {
     survey: Option<(LastStream, Arc<PooledMemory>)>,
 }
 
-fn windows<T: Pod>(buffers: impl IntoIterator<Item: AsRef<Buffer<T>>>) -> Vec<Window> {
-    buffers
-        .into_iter()
-        .map(|it| it.as_ref().window.clone())
-        .collect()
+fn windows<T: Pod>(buffers: impl IntoIterator<Item: AsRef<Buffer<T>>>) -> Result<Vec<Window>> {
+    let (buffers, mut windows) = (buffers.into_iter(), Vec::new());
+    layers::check_count(buffers.size_hint().0)?;
+    for buffer in buffers {
+        layers::check_count(windows.len() + 1)?;
+        graphfuse_plan::room::reserve(&mut windows, 1)?;
+        windows.push(buffer.as_ref().window.clone());
+    }
+    Ok(windows)
 }
 
 impl Device {
@@ -60,7 +64,7 @@ impl Device {
         &self,
         layers: impl IntoIterator<Item: AsRef<Buffer<T>>>,
     ) -> Result<BlockCopy> {
-        BlockCopy::new(self, &windows(layers), None, None)
+        BlockCopy::new(self, &windows(layers)?, None, None)
     }
 
     /// Prepares a [`BlockCopy`] to `layers` from `sources`. Either may be pinned host memory.
@@ -72,7 +76,7 @@ impl Device {
         layers: impl IntoIterator<Item: AsRef<Buffer<T>>>,
         sources: impl IntoIterator<Item: AsRef<Buffer<T>>>,
     ) -> Result<BlockCopy> {
-        BlockCopy::new(self, &windows(layers), Some(&windows(sources)), None)
+        BlockCopy::new(self, &windows(layers)?, Some(&windows(sources)?), None)
     }
 }
 

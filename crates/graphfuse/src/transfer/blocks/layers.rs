@@ -51,12 +51,7 @@ impl Layers {
                 "each row is a block: give the layers longer rows",
             ));
         }
-        if windows.len() > Waves::MAX_ENTRIES / 2 {
-            return Err(Error::invalid(
-                format_args!("a block copy has at most {} layers", Waves::MAX_ENTRIES / 2),
-                "split them over several",
-            ));
-        }
+        check_count(windows.len())?;
         if sources.len() != windows.len() {
             return Err(Error::invalid(
                 format_args!(
@@ -96,6 +91,17 @@ impl Layers {
             },
         })
     }
+}
+
+pub(super) fn check_count(layers: usize) -> Result<()> {
+    const MOST: usize = Waves::MAX_ENTRIES / 2;
+    if layers <= MOST {
+        return Ok(());
+    }
+    Err(Error::invalid(
+        format_args!("a block copy has at most {MOST} layers"),
+        "split them over several",
+    ))
 }
 
 pub(super) fn check_device(device: &Device, window: &Window) -> Result<()> {

@@ -2,7 +2,9 @@
 
 use graphfuse_plan::{Op, Region, Source};
 
+use super::kernels::BatchKernel;
 use crate::Result;
+use crate::device::Gpu;
 use crate::driver::{
     After, Config, Context, Entered, Function, Graph, Instance, MAX_PITCH, Node, Operation, Queue,
 };
@@ -80,6 +82,25 @@ impl Command {
             },
             Self::Copy { dst, src } => Operation::Copy { dst, src },
         }
+    }
+
+    /// The same, waiting first for the kernel before it, if this is a batch's kernel of at most `most_threads`.
+    pub fn waiting(&self, gpu: &Gpu, most_threads: u64) -> Result<Option<Self>> {
+        let mut waiting = self.clone();
+        if let Self::Kernel {
+            function,
+            blocks,
+            threads,
+            ..
+        } = &mut waiting
+            && u64::from(*blocks) * u64::from(*threads) <= most_threads
+            && let Some((which, _)) =
+                BatchKernel::loaded(gpu).find(|it| std::ptr::eq(it.1, *function))
+        {
+            *function = which.waiting(gpu)?;
+            return Ok(Some(waiting));
+        }
+        Ok(None)
     }
 
     /// Launches them in turn.

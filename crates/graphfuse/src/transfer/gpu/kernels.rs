@@ -26,13 +26,15 @@ pub(super) enum BatchKernel {
     Steps,
 }
 
-/// A file's PTX, and its kernels in the order of their names.
-struct File(Library, &'static [BatchKernel]);
+/// A file's PTX as it is and with waits, and its kernels in the order of their names.
+struct File([Library; 2], &'static [BatchKernel]);
 
 macro_rules! file {
-    ($ptx:literal: $($kernel:expr => $name:literal,)*) => {
-        File(Library::new(concat!(include_str!($ptx), "\0"), &[$($name),*]), &[$($kernel),*])
-    };
+    ($ptx:literal: $($kernel:expr => $name:literal,)*) => {{
+        static PTX: &str = concat!(include_str!($ptx), "\0");
+        const NAMES: &[&str] = &[$($name),*];
+        File([Library::new(PTX, NAMES), Library::new(PTX, NAMES).waiting()], &[$($kernel),*])
+    }};
 }
 
 static FILES: [File; 2] = {
@@ -62,19 +64,30 @@ static FILES: [File; 2] = {
 
 impl BatchKernel {
     pub fn function(self, gpu: &Gpu) -> Result<&'static Function> {
-        let place = |File(library, kernels): &'static File| {
-            Some((library, kernels.iter().position(|&it| it == self)?))
-        };
-        let (library, index) = FILES
-            .iter()
-            .find_map(place)
-            .expect("every kernel is listed");
+        let ([library, _], index) = self.place();
         library.function(gpu, index)
     }
 
-    /// Those that have been needed so far.
+    /// Its form for a dependent launch, which needs compute capability 9.0.
+    pub fn waiting(self, gpu: &Gpu) -> Result<&'static Function> {
+        let ([_, library], index) = self.place();
+        library.function(gpu, index)
+    }
+
+    fn place(self) -> (&'static [Library; 2], usize) {
+        let place = |File(libraries, kernels): &'static File| {
+            Some((libraries, kernels.iter().position(|&it| it == self)?))
+        };
+        FILES
+            .iter()
+            .find_map(place)
+            .expect("every kernel is listed")
+    }
+
+    /// Those that have been needed so far, in either form.
     pub fn loaded(gpu: &Gpu) -> impl Iterator<Item = (Self, &'static Function)> {
-        (FILES.iter())
-            .flat_map(|File(library, kernels)| kernels.iter().copied().zip(library.loaded(gpu)))
+        FILES.iter().flat_map(move |File(libraries, kernels)| {
+            (libraries.iter()).flat_map(move |it| kernels.iter().copied().zip(it.loaded(gpu)))
+        })
     }
 }

@@ -56,3 +56,14 @@ extern "C" __global__ void consume(const volatile unsigned* flag, const volatile
     __threadfence();
     seen[threadIdx.x] = is_set ? data[(threadIdx.x + 1) * (size_t)words - 1] : ~0u;
 }
+
+struct Digits {
+    const unsigned* at[20];
+};
+
+// The first element of each buffer is one more decimal digit.
+extern "C" __global__ void add_up(unsigned* sum, Digits digits, const unsigned* last) {
+    unsigned number = 0;
+    for (int i = 0; i < 20 && digits.at[i]; i++) number = 10 * number + *digits.at[i];
+    *sum = last ? 10 * number + *last : number;
+}

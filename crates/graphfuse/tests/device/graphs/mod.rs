@@ -1,13 +1,16 @@
 //! Whole graphs.
 
 pub mod arguments;
+pub mod calls;
 pub mod captures;
+pub mod chains;
 pub mod control;
 pub mod hopper;
 pub mod hosts;
 pub mod kernels;
 pub mod kit;
 pub mod lifetimes;
+pub mod lists;
 pub mod nodes;
 pub mod observers;
 pub mod order;
@@ -16,3 +19,4 @@ pub mod random;
 pub mod relaunches;
 pub mod updates;
 pub mod values;
+pub mod warnings;

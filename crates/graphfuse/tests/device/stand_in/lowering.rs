@@ -1,10 +1,13 @@
 //! What the driver is asked to do.
 
-use graphfuse::{Device, Entry, Graph, Launch, MemOp, Result, Stream};
+use graphfuse::{
+    Buffer, CallDeclaration, Device, Entry, Graph, InOut, Launch, MemOp, Result, Stream,
+};
 use graphfuse_sys::*;
 
 use super::{ask, calls};
 use crate::Outcome;
+use crate::graphs::chains::waiting;
 use crate::graphs::kit::{Kit, in_place, one};
 use crate::raw::{Foreign, cuda};
 
@@ -13,6 +16,9 @@ tests! {
         a_graph_gets_only_the_edges_that_it_needs,
         fills_are_fused_unless_that_is_switched_off,
         children_are_inlined_and_bodies_are_not,
+        calls_lie_side_by_side,
+        batches_join_a_chain_and_forks_end_it,
+        an_older_gpu_runs_the_same_chains,
         a_batch_is_one_launch_or_the_drivers_own_node,
         a_launch_and_an_update_are_one_call_each,
         a_default_stream_keeps_its_order_with_another_contexts,
@@ -73,6 +79,88 @@ fn children_are_inlined_and_bodies_are_not(device: &Device) -> Outcome {
     let expected =
         "bump graphfuse_condition<0 conditional{count_down graphfuse_condition<0}<1 graph{bump}<2";
     assert_eq!(outline(graph)?, expected);
+    Ok(())
+}
+
+fn calls_lie_side_by_side(device: &Device) -> Outcome {
+    let (kit, [x, y], mut graph) = (
+        Kit::new(device)?,
+        [(); 2].map(|()| device.alloc(1).unwrap()),
+        device.graph(),
+    );
+    let bump = kit.bump.clone();
+    let call = CallDeclaration::<(InOut<u32>,)>::new("call")
+        .gpu(move |stream, (x,)| bump.launch_on(stream, one(), (x, 1, 1)));
+    // SAFETY: the kernel checks its own arguments.
+    let call = unsafe { call.declare(device) }?;
+    graph.call(&call, (&x,))?;
+    graph.call(&call, (&y,))?;
+    graph.kernel(&kit.mix, one(), (&x, &y, 1, 1))?;
+    assert_eq!(outline(graph)?, "graph{bump} graph{bump} mix<0,1");
+    Ok(())
+}
+
+fn batches_join_a_chain_and_forks_end_it(device: &Device) -> Outcome {
+    let (waits, x, pinned) = (
+        waiting(device)?,
+        device.alloc::<u32>(1 << 18)?,
+        device.alloc_pinned(4)?,
+    );
+    let (a, b, large) = (x.slice(..4)?, x.slice(4..8)?, x.slice(4..)?);
+    let bump = |graph: &mut Graph, x: &Buffer<u32>| graph.kernel(&waits, one(), (x, 4, 1));
+    for (between, expected) in [
+        (Entry::fill(&b, 1), "bump graphfuse_few_lines~0 bump~1"),
+        (Entry::copy(&b, &a), "bump graphfuse_few_lines~0 bump~1"),
+        (Entry::copy(&b, &pinned), "bump memcpy<0 bump<1"),
+        (Entry::fill(&large, 1), "bump memset<0 bump<1"),
+    ] {
+        let mut graph = device.graph();
+        bump(&mut graph, &x)?;
+        graph.entry(between)?;
+        bump(&mut graph, &x)?;
+        assert_eq!(outline(graph)?, expected);
+    }
+
+    let mut graph = device.graph();
+    [&x, &a, &a, &b, &x, &x]
+        .into_iter()
+        .try_for_each(|it| bump(&mut graph, it).map(drop))?;
+    assert_eq!(outline(graph)?, "bump bump<0 bump~1 bump<0 bump<2,3 bump~4");
+
+    let mut graph = device.graph();
+    let nodes = [(); 4].map(|()| bump(&mut graph, &x).unwrap());
+    graph.programmatic_edge(nodes[1], nodes[2])?;
+    assert_eq!(
+        outline(graph)?.matches('~').count(),
+        1,
+        "none is added beside the user's"
+    );
+
+    let [mut graph, mut child, mut body] = [(); 3].map(|()| device.graph());
+    for inner in [&mut child, &mut body] {
+        bump(inner, &x).and_then(|_| bump(inner, &x))?;
+    }
+    graph.child(child)?;
+    graph.run_if(&x.slice(..1)?, body)?;
+    assert_eq!(
+        outline(graph)?,
+        "bump bump~0 graphfuse_condition<1 conditional{bump bump<0}<2"
+    );
+    Ok(())
+}
+
+/// That stand-in refuses code for compute capability 9.0, and the test expects no edge unless a kernel waits.
+fn an_older_gpu_runs_the_same_chains(_: &Device) -> Outcome {
+    let mut again = std::process::Command::new(std::env::current_exe()?);
+    let output = again
+        .arg("chains::random_chains")
+        .env("GRAPHFUSE_STAND_IN_OLDER", "1")
+        .output()?;
+    let text = String::from_utf8(output.stdout)?;
+    assert!(
+        output.status.success() && text.contains(" 1 passed"),
+        "{text}"
+    );
     Ok(())
 }
 

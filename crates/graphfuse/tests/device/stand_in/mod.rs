@@ -16,6 +16,7 @@ const MARK: &str = "GRAPHFUSE_TEST_STAND_IN";
 const NEED_A_GPU: &[&str] = &[
     "bad_modules_are_refused",
     "cuda_c_and_binaries_load",
+    "inserted_into_cuda_c",
     "every_kind_keeps_its_meaning",
     "::guards::",
     "mapped_memory",
