@@ -2,7 +2,7 @@
 
     python benchmarks/python_module.py
 
-It needs a GPU, PyTorch and the module. docs/python.md has the method.
+It needs a GPU, PyTorch and the module. docs/performance.md has the method.
 """
 
 import json

@@ -3,7 +3,7 @@
     python benchmarks/torch_captures.py [PROGRAM ...]
 
 It needs a GPU, the graphfuse module, PyTorch, torchvision, transformers and torch_geometric. Each program is built in
-a process of its own, and then they are timed one at a time. docs/captured-graphs.md has the method.
+a process of its own, and then they are timed one at a time. docs/performance.md has the method.
 """
 
 import ctypes

@@ -2,7 +2,7 @@
 
     python benchmarks/torch_patterns.py
 
-It needs a GPU, the graphfuse module and PyTorch. docs/captured-graphs.md has the method.
+It needs a GPU, the graphfuse module and PyTorch. docs/performance.md has the method.
 """
 
 import ctypes

@@ -23,8 +23,8 @@ mod formats;
 
 pub mod report;
 
-pub use deps::order;
 pub use deps::waves::Waves;
+pub use deps::{order, programmatic};
 pub use formats::{dot, dump, file, input, text, trace};
 pub use ir::graph::{NodeId, Plan};
 pub use ir::op::{Op, Source};

@@ -15,6 +15,17 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// [help](Self::help) the fix. It displays both.
 ///
 /// Where the driver or another library failed, that error is its [`source`](std::error::Error::source).
+///
+/// ```
+/// use graphfuse::{Device, Entry, Rule};
+///
+/// let device = Device::best()?.strict();
+/// let x = device.alloc::<u8>(8)?;
+/// let error = device.batch([Entry::copy(x.slice(..4)?, x.slice(2..6)?)]).unwrap_err();
+/// assert_eq!((error.entry(), error.rule()), (Some(0), Some(Rule::Overlap)));
+/// assert!(error.help().is_some());
+/// # Ok::<(), graphfuse::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Error(Box<Details>);
 

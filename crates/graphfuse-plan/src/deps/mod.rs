@@ -2,4 +2,5 @@
 
 mod index;
 pub mod order;
+pub mod programmatic;
 pub(crate) mod waves;

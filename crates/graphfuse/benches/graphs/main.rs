@@ -1,7 +1,8 @@
-//! What graphs cost beside the driver's own calls, and what the optimiser wins. `docs/graphs.md` has
-//! the figures. Without a GPU, only the host's part runs.
+//! What graphs cost beside the driver's own calls, and what the optimiser wins. `docs/performance.md`
+//! has the figures. Without a GPU, only the host's part runs. With the argument `chains`, only that part does.
 #![allow(unsafe_code)]
 
+mod chains;
 mod raw;
 mod shapes;
 
@@ -286,6 +287,10 @@ fn main() -> Outcome {
     match Device::cuda(0) {
         Ok(device) => {
             println!("{}", device.name());
+            chains::run(&device)?;
+            if std::env::args().any(|it| it == "chains") {
+                return Ok(());
+            }
             let bench = Bench::new(device, 20_002)?;
             let raw = Raw::new(&bench)?;
             launching_and_updating(&bench, &raw)?;

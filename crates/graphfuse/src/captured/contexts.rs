@@ -11,6 +11,8 @@ use crate::driver::{ContextKind, Entered, NodeContext};
 
 #[derive(Clone, Default)]
 pub(super) struct Contexts {
+    /// The GPUs that have kernels.
+    ordinals: BTreeSet<u32>,
     /// By the GPU's ordinal.
     green: BTreeMap<u32, NodeContext>,
     /// Whether some GPU's kernels are in several contexts, or in one that our kernels cannot join.
@@ -27,7 +29,13 @@ impl Contexts {
                 .collect(),
             is_unclear: ordinals.len() < kernels.len()
                 || of_kind(ContextKind::Other).next().is_some(),
+            ordinals,
         }
+    }
+
+    /// Whether all kernels run in one context, of this GPU.
+    pub fn are_all_on(&self, gpu: &Gpu) -> bool {
+        !self.is_unclear && self.ordinals.iter().all(|&it| it == gpu.context.ordinal)
     }
 
     /// Enters so that new nodes on this GPU run where the others do.

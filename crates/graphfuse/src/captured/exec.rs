@@ -26,6 +26,19 @@ use crate::{Device, Entry, Error, ErrorKind, Profile, Report, Result, Stream};
 /// Updates take effect at the next launch, and one that is refused changes nothing. Where an update
 /// undoes the reason that a rewrite was legal, or the driver cannot apply it to an instance, that
 /// launch first optimises and instantiates the graph again.
+///
+/// ```no_run
+/// # let (raw, fill_node) = (std::ptr::null_mut(), std::ptr::null_mut());
+/// use graphfuse::{CapturedGraph, Device, Entry};
+///
+/// let device = Device::cuda(0)?;
+/// let x = device.alloc::<u32>(16)?;
+/// // SAFETY: `raw` is a finished `CUgraph` that may be launched at any time, and that nobody else uses.
+/// let mut step = unsafe { CapturedGraph::from_raw(raw, ())?.instantiate(&device, 0) }?;
+/// step.set(fill_node, Entry::fill(&x, 7))?;
+/// step.launch()?;
+/// # Ok::<(), graphfuse::Error>(())
+/// ```
 pub struct CapturedExec {
     device: Device,
     gpu: &'static Gpu,
@@ -36,6 +49,8 @@ pub struct CapturedExec {
     original: Retiring<Graph>,
     /// Until the first update, if declarations have changed the original's order.
     rewired: Option<Box<Rewiring>>,
+    /// Whether its kernels must stay as they are, for the programmatic edges between them.
+    is_chained: bool,
     flags: u64,
     updates: Updates,
     paths: HashMap<Node, NodePath>,
@@ -47,19 +62,24 @@ pub struct CapturedExec {
     last: LastStream,
 }
 
+pub(super) fn gpu_of(device: &Device) -> Result<&'static Gpu> {
+    device.gpu().ok_or_else(|| {
+        Error::invalid(
+            "a CUDA graph cannot run on the CPU",
+            "open the GPU that it was captured on",
+        )
+    })
+}
+
 impl CapturedExec {
     pub(super) fn new(
         mut original: Graph,
         rewired: Option<Rewiring>,
+        is_chained: bool,
         device: &Device,
         flags: u64,
     ) -> Result<Self> {
-        let gpu = device.gpu().ok_or_else(|| {
-            Error::invalid(
-                "a CUDA graph cannot run on the CPU",
-                "open the GPU that it was captured on",
-            )
-        })?;
+        let gpu = gpu_of(device)?;
         let follower = Follower::new(gpu, &mut original, flags, None)?;
         Ok(Self {
             device: device.clone(),
@@ -67,6 +87,7 @@ impl CapturedExec {
             contexts: follower.contexts().clone(),
             original: Retiring::new(gpu, original),
             rewired: rewired.map(Box::new),
+            is_chained,
             flags,
             updates: Updates {
                 can_clone: follower.is_of_clone(),
@@ -304,12 +325,20 @@ impl CapturedExec {
             self.unwire()?;
         }
         let node = (self.original.find(raw)).filter(|node| self.paths.contains_key(node));
-        node.ok_or_else(|| {
+        let node = node.ok_or_else(|| {
             Error::invalid(
                 format_args!("{raw:p} is no node of this graph"),
                 "a child graph was cloned when it was added: take its nodes from cuGraphChildGraphNodeGetGraph",
             )
-        })
+        })?;
+        if self.is_chained && self.original.node_type(node)? == sys::CU_GRAPH_NODE_TYPE_KERNEL {
+            let error = Error::invalid(
+                "a kernel of a chained graph cannot be replaced or disabled",
+                "leave out chain, or build it as a Graph",
+            );
+            return Err(self.at(node, error));
+        }
+        Ok(node)
     }
 
     fn at(&self, node: Node, error: Error) -> Error {

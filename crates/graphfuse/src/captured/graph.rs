@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use graphfuse_plan::optimise::Passes;
 
+use super::chains;
 use super::decision::decide;
 use super::declared::{Declared, regions};
 use super::editor::{Addition, DriverEditor};
@@ -17,7 +18,7 @@ use super::rewrite::Rewrite;
 use crate::driver::Graph;
 use crate::mutex::{Owner, lock};
 use crate::transfer::Lowering;
-use crate::{Device, Error, Report, Result, Verification};
+use crate::{Device, Error, ErrorKind, Report, Result, Verification};
 
 /// A CUDA graph from elsewhere: captured by PyTorch, CuPy or cudarc, or built with the driver's calls.
 ///
@@ -38,6 +39,8 @@ struct State {
     declared: Declared,
     /// Once the declarations have been acted on.
     rewired: Option<Rewiring>,
+    /// Whether it may have programmatic edges of ours.
+    is_chained: bool,
 }
 
 impl State {
@@ -137,6 +140,7 @@ impl CapturedGraph {
             graph,
             declared: Declared::default(),
             rewired: None,
+            is_chained: false,
         }))
     }
 
@@ -191,6 +195,35 @@ impl CapturedGraph {
         self.optimise()
     }
 
+    /// Starts small kernels early, as a [`Graph`](crate::Graph) does with those that
+    /// [wait](crate::Declaration::waits). `waiting` are such `CUgraphNode`s. Gives the number of edges changed.
+    ///
+    /// Call it after [`optimise`](Self::optimise), whose batches then take part. It changes nothing on a GPU
+    /// before compute capability 9.0. After an error, the graph does what it did before.
+    ///
+    /// # Safety
+    /// In each of `waiting`, every thread must call `cudaGridDependencySynchronize` before it touches global
+    /// memory or returns. No kernel may be replaced or disabled afterwards, which [`CapturedExec`] refuses.
+    #[allow(unsafe_code)]
+    pub unsafe fn chain(&mut self, device: &Device, waiting: &[*mut c_void]) -> Result<usize> {
+        let (mut state, gpu) = (self.afresh(), super::exec::gpu_of(device)?);
+        if !state.declared.is_empty() {
+            return Err(Error::invalid(
+                "the graph has declarations, whose order an update must be able to undo",
+                "use declare or chain, but not both",
+            ));
+        }
+        let outcome = chains::link(
+            gpu,
+            &mut state.graph,
+            &Vec::from_iter(waiting.iter().map(|it| it.addr())),
+        );
+        state.is_chained |= !outcome
+            .as_ref()
+            .is_err_and(|it| it.kind() == ErrorKind::Invalid);
+        outcome
+    }
+
     /// Says which addresses some `CUgraphNode`s of the graph touch, such as those of one library call.
     /// They then move as one, past all that they share no written byte with. Reports call them `name`.
     ///
@@ -214,6 +247,12 @@ impl CapturedGraph {
             return Err(Error::invalid(
                 "the graph has been rewired already",
                 "declare before optimise or tune",
+            ));
+        }
+        if state.is_chained {
+            return Err(Error::invalid(
+                "the graph has been chained already",
+                "use declare or chain, but not both",
             ));
         }
         state.declared.add(
@@ -280,12 +319,16 @@ impl CapturedGraph {
     #[allow(unsafe_code)]
     pub unsafe fn instantiate(self, device: &Device, flags: u64) -> Result<CapturedExec> {
         let State {
-            mut graph, rewired, ..
+            mut graph,
+            rewired,
+            is_chained,
+            ..
         } = self.0.into_inner().unwrap_or_else(PoisonError::into_inner);
         graph.forget_nodes();
         CapturedExec::new(
             graph,
             rewired.filter(|it| it.entrant != Some(0)),
+            is_chained,
             device,
             flags,
         )

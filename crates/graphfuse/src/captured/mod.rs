@@ -1,6 +1,7 @@
 //! Explaining and optimising a `CUgraph` that somebody else has made.
 
 mod addresses;
+mod chains;
 mod contexts;
 mod decision;
 mod declared;

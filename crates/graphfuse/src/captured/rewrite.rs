@@ -16,6 +16,9 @@ use super::read::Handles;
 use crate::Result;
 use crate::driver::{Body, Edge, Node};
 
+pub(super) const DAMAGED: &str =
+    "the graph is damaged and must be captured again, since the driver also refused to restore it";
+
 /// The changes that the driver can make to a graph. One that fails changes nothing.
 pub(super) trait Editor {
     /// A node that is ready to be added.
@@ -131,7 +134,7 @@ impl<'a, A> Rewrite<'a, A> {
             let mut begun = self.bodies[..=at].iter();
             return Err(match begun.try_for_each(|it| it.undo(editor)) {
                 Ok(()) => error.at("the graph is left as it was"),
-                Err(_) => error.at("the graph is damaged and must be captured again, since the driver also refused to restore it"),
+                Err(_) => error.at(DAMAGED),
             });
         }
         Ok(self.bodies.into_iter().flat_map(|it| it.added).collect())

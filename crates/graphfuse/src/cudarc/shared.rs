@@ -24,6 +24,17 @@ use crate::{Access, Buffer, Error, ErrorKind, Result, Stream};
 ///
 /// graphfuse's launches record none of cudarc's events. Run them on the stream that cudarc uses for
 /// the slice, or order the two streams with `CudaStream::join`.
+///
+/// ```
+/// use cudarc::driver::CudaStream;
+/// use graphfuse::{Entry, Result, Stream, cudarc::Shared};
+///
+/// fn sevens(theirs: &std::sync::Arc<CudaStream>) -> Result<Vec<u32>> {
+///     let (ours, x) = (Stream::try_from(theirs)?, Shared::new(theirs.alloc_zeros::<u32>(4)?)?);
+///     ours.device().batch([Entry::fill(&x, 7)])?.run_on(&ours)?;
+///     Ok(theirs.clone_dtoh(&x)?)
+/// }
+/// ```
 pub struct Shared<T> {
     /// `None` only during the drop. Nobody gets a `&mut` to it, which could swap it out and free it.
     slice: Option<CudaSlice<T>>,

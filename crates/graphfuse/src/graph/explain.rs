@@ -42,6 +42,15 @@ impl Graph {
     }
 
     /// What the graph holds, what looks wrong in it, and what [`build`](Self::build) would make of it.
+    ///
+    /// ```
+    /// let device = graphfuse::Device::best()?.strict();
+    /// let (x, mut graph) = (device.alloc::<u8>(4)?, device.graph());
+    /// let fresh = graph.alloc(4)?;
+    /// graph.copy(&x, &fresh)?;
+    /// assert!(graph.report()?.warnings().any(|it| it.contains("nothing has written")));
+    /// # Ok::<(), graphfuse::Error>(())
+    /// ```
     pub fn report(&self) -> Result<Report> {
         let input = input(self.ordered()?, &self.level);
         let decision = report::Decision::new(&input, self.passes().into(), None);

@@ -13,6 +13,18 @@ use crate::{Buffer, Device, Error, Result};
 const MOST_OPS: usize = 255;
 
 /// One step of [`Graph::mem_ops`](crate::Graph::mem_ops), on a buffer of one 4- or 8-byte element.
+///
+/// ```
+/// use graphfuse::{Device, MemOp, Until};
+///
+/// let device = Device::best()?.strict();
+/// let (ready, done) = (device.upload(&[3u32])?, device.alloc::<u32>(1)?);
+/// let mut graph = device.graph();
+/// graph.mem_ops([MemOp::wait(&ready, Until::AtLeast, 2), MemOp::write(&done, 1)])?;
+/// graph.build()?.launch()?;
+/// assert_eq!(done.download()?, [1]);
+/// # Ok::<(), graphfuse::Error>(())
+/// ```
 #[derive(Clone)]
 #[doc(alias = "cuStreamBatchMemOp")]
 pub struct MemOp {

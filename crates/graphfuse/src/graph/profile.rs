@@ -15,6 +15,16 @@ impl Executable {
     ///
     /// Half of those are of the graph as given, if the optimiser has changed it. Launches afterwards are
     /// as fast as before. The CPU times the outermost nodes, which it runs one after another.
+    ///
+    /// ```
+    /// let device = graphfuse::Device::best()?.strict();
+    /// let (x, mut graph) = (device.alloc::<u8>(1 << 20)?, device.graph());
+    /// graph.named("clear").zero(&x)?;
+    /// let profile = graph.build()?.profile()?;
+    /// assert_eq!(profile.nodes().len(), 1);
+    /// println!("{profile}");
+    /// # Ok::<(), graphfuse::Error>(())
+    /// ```
     pub fn profile(&mut self) -> Result<Profile> {
         let given = self
             .given

@@ -16,6 +16,18 @@ use crate::{Buffer, Device, Error, Result};
 const MOST_LAYERS: usize = 1 << 20;
 
 /// Layers of rows: a box in a three-dimensional array. It comes from [`Buffer::layers`].
+///
+/// ```
+/// let device = graphfuse::Device::best()?.strict();
+/// let cube = device.upload(&[1u8, 2, 3, 4, 5, 6, 7, 8])?.rows(2, 4, 2)?.layers(2)?;
+/// let face = device.alloc::<u8>(4)?;
+///
+/// let mut graph = device.graph();
+/// graph.copy_3d(&face.rows(1, 4, 1)?.layers(2)?, &cube.view(.., .., 1..)?)?;
+/// graph.build()?.launch()?;
+/// assert_eq!(face.download()?, [2, 4, 6, 8]);
+/// # Ok::<(), graphfuse::Error>(())
+/// ```
 pub struct Volume<T> {
     /// Every row from the first layer's top to the last one's bottom.
     rows: Buffer<T>,

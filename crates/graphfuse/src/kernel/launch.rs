@@ -26,6 +26,13 @@ impl From<[u32; 3]> for Dims {
 }
 
 /// A kernel's grid and launch attributes.
+///
+/// ```
+/// use graphfuse::Launch;
+///
+/// assert_eq!(Launch::over(1000), Launch::new(4, 256));
+/// assert_eq!(Launch::new([8, 8], [16, 16]).shared_bytes(4096).threads(), 128 * 128);
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Launch {

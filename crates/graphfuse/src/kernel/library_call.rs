@@ -116,9 +116,8 @@ impl<S: Signature> CallDeclaration<S> {
     /// Gives the call its CPU twin.
     pub fn cpu(mut self, twin: impl Fn(S::Views<'_>) + Send + Sync + 'static) -> Self {
         // SAFETY: only `CpuCall::run` calls this, with arguments of `S` that are lent meanwhile.
-        self.twin = Some(Arc::new(move |reader: Reader<'_>| {
-            twin(unsafe { S::views(reader) })
-        }));
+        let call = move |reader: Reader<'_>| twin(unsafe { S::views(reader) });
+        self.twin = Some(Arc::new(call));
         self
     }
 

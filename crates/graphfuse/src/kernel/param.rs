@@ -52,6 +52,20 @@ pub struct Optional<P>(PhantomData<P>);
 ///
 /// The caller passes a slice of buffers, and the CPU sees a `Vec` of their views. `N` is at most 4,095.
 /// All of a kernel's parameters together take at most 4 KiB or, from compute capability 7.0, 32,764 bytes.
+///
+/// ```
+/// use graphfuse::{Device, In, InOut, List};
+///
+/// let device = Device::best()?.strict();
+/// let (all, count) = ([device.alloc_pinned(2)?, device.alloc_pinned(3)?], device.alloc_pinned(1)?);
+/// let mut graph = device.graph();
+/// graph.host_with::<(InOut<usize>, List<In<f32>, 8>)>((&count, &all), |(count, all)| {
+///     count[0] = all.iter().map(|it| it.len()).sum();
+/// })?;
+/// graph.build()?.launch()?;
+/// assert_eq!(count.download()?, [5]);
+/// # Ok::<(), graphfuse::Error>(())
+/// ```
 pub struct List<P, const N: usize>(PhantomData<P>);
 
 /// Null pointers, for the longest [`List`].

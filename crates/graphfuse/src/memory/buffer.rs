@@ -20,6 +20,15 @@ const PITCH_ALIGNMENT: usize = 512;
 /// Rows of `T` in a device's memory. A plain array is one row.
 ///
 /// Clones and views share the bytes, which are freed once no buffer, batch, graph or launch uses them.
+///
+/// ```
+/// let device = graphfuse::Device::best()?.strict();
+/// let pool = device.upload(&[1u16, 2, 3, 4, 5, 6])?;
+/// let image = pool.rows(3, 2, 3)?; // Two rows of three.
+/// image.view(.., 1..2)?.upload(&[0, 0])?; // The middle column.
+/// assert_eq!(pool.download()?, [1, 0, 3, 4, 0, 6]);
+/// # Ok::<(), graphfuse::Error>(())
+/// ```
 pub struct Buffer<T> {
     pub(crate) window: Window,
     element: PhantomData<fn() -> T>,

@@ -69,6 +69,7 @@ const MODULES: &[&[Test]] = &[
     futures::TESTS,
     guards::TESTS,
     lifetimes::TESTS,
+    live::chains::TESTS,
     live::declared::TESTS,
     live::kinds::TESTS,
     live::memory::TESTS,

@@ -10,7 +10,7 @@ use graphfuse_plan::graph::{Kind, Node as PlanNode, NodePath};
 use graphfuse_plan::profile::Source;
 use graphfuse_sys::CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY;
 
-use super::chains::{self, MOST_THREADS};
+use super::chains;
 use super::lower::{Lowered, Style, lower};
 use super::lowered::{Launches, LoweredNode, plain, with_operation};
 use crate::captured::stamps;
@@ -411,11 +411,7 @@ impl GpuBackend {
         let entered = self.gpu.context.enter_relaxed()?;
         for (command, &node) in new.commands().iter().zip(&it.nodes) {
             let waiting = (self.lowered.chained.get(&node))
-                .map(|_| {
-                    command
-                        .waiting(self.gpu, MOST_THREADS)?
-                        .ok_or_else(|| cannot(IN_CHAIN))
-                })
+                .map(|_| command.waiting(self.gpu)?.ok_or_else(|| cannot(IN_CHAIN)))
                 .transpose()?;
             let operation = waiting.as_ref().unwrap_or(command).operation();
             (self.instance).set(&entered, &mut self.lowered.graph, node, &operation)?;

@@ -7,9 +7,10 @@ use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 
 use graphfuse_plan::graph::{Condition, Edge, EdgeData, Kind, Node as PlanNode, Transfer};
+use graphfuse_plan::programmatic::Link;
 use graphfuse_plan::{NodeId, Op, order};
 
-use super::chains::{self, Link, MOST_THREADS};
+use super::chains;
 use super::lowered::{Launched, Launches, LoweredNode, plain, with_operation};
 use crate::Result;
 use crate::device::{Gpu, Library};
@@ -30,7 +31,7 @@ static CONDITION: Library = Library::new(
 pub(super) struct Style {
     /// Whether captured graphs are optimised.
     pub optimise: bool,
-    /// Whether [chains](chains) get programmatic edges.
+    /// Whether [`chains`] get programmatic edges.
     pub chains: bool,
     /// Whether each of the optimiser's batches is one kernel, so that any update fits it.
     pub flexible: bool,
@@ -61,7 +62,7 @@ pub(super) struct Lowered {
     pub has_priorities: bool,
     /// The kernels at either end of a programmatic edge, which disabling one of them changes.
     pub programmatic: HashSet<Node>,
-    /// The kernels in [chains](chains), and whether a programmatic edge leads into each.
+    /// The kernels in [`chains`], and whether a programmatic edge leads into each.
     pub chained: HashMap<Node, bool>,
 }
 
@@ -225,7 +226,7 @@ impl Lowerer {
                 ),
                 None => (after, link),
             };
-            nodes.push(match command.waiting(self.gpu, MOST_THREADS)? {
+            nodes.push(match command.waiting(self.gpu)? {
                 Some(waiting) => self.add_linked(&waiting.operation(), after, link)?,
                 None => self.add(&command.operation(), after)?,
             });

@@ -1,5 +1,6 @@
 //! One launch, which can go on a stream, into a graph, or in place of an instantiated node.
 
+use graphfuse_plan::programmatic::MOST_THREADS;
 use graphfuse_plan::{Op, Region, Source};
 
 use super::kernels::BatchKernel;
@@ -55,6 +56,23 @@ impl Command {
         }
     }
 
+    /// What `node` launches with these blocks and threads, if that is a batch's kernel.
+    pub fn of_node(
+        gpu: &Gpu,
+        graph: &mut Graph,
+        node: Node,
+        [blocks, threads]: [u32; 2],
+    ) -> Option<Self> {
+        let (function, argument) =
+            graph.first_argument(node, BatchKernel::loaded(gpu).map(|(_, it)| (it, it)))?;
+        Some(Self::Kernel {
+            function,
+            blocks,
+            threads,
+            argument,
+        })
+    }
+
     #[inline(always)]
     pub fn operation(&self) -> Operation<'_> {
         match *self {
@@ -84,8 +102,8 @@ impl Command {
         }
     }
 
-    /// The same, waiting first for the kernel before it, if this is a batch's kernel of at most `most_threads`.
-    pub fn waiting(&self, gpu: &Gpu, most_threads: u64) -> Result<Option<Self>> {
+    /// The same, waiting first for the kernel before it, if this is a batch's kernel that is small enough for a chain.
+    pub fn waiting(&self, gpu: &Gpu) -> Result<Option<Self>> {
         let mut waiting = self.clone();
         if let Self::Kernel {
             function,
@@ -93,7 +111,7 @@ impl Command {
             threads,
             ..
         } = &mut waiting
-            && u64::from(*blocks) * u64::from(*threads) <= most_threads
+            && u64::from(*blocks) * u64::from(*threads) <= MOST_THREADS
             && let Some((which, _)) =
                 BatchKernel::loaded(gpu).find(|it| std::ptr::eq(it.1, *function))
         {

@@ -33,7 +33,8 @@ fn a_loop_that_cannot_end_is_named(device: &Device) -> Outcome {
         inner.zero(target)?;
         body.run_if(&other, inner)
     };
-    let bodies: [(&dyn Fn(&mut Graph) -> Result<_>, bool); 7] = [
+    type Body<'a> = &'a dyn Fn(&mut Graph) -> Result<graphfuse::Node>;
+    let bodies: [(Body<'_>, bool); 7] = [
         (&|body| body.kernel(&kit.count_down, one(), (&other,)), true),
         (&|body| body.copy(&other, &value), true),
         (&|body| nested(body, &other), true),

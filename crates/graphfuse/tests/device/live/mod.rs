@@ -1,5 +1,6 @@
 //! Graphs that were built with the driver's own calls, and then given to graphfuse.
 
+pub mod chains;
 pub mod declared;
 pub mod kinds;
 pub mod memory;

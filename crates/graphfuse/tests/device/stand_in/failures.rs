@@ -1,12 +1,14 @@
 //! Each of the driver's calls fails in turn. The step that made it must then work when it is tried
 //! again, the bytes come out right, and all that was made be destroyed once.
 
-use graphfuse::{Device, Entry, Graph, InOut, MemOp, Result, Stream};
+use graphfuse::{CallDeclaration, Device, Entry, Graph, InOut, MemOp, Result, Stream};
 
 use super::{ask, no_complaints};
 use crate::Outcome;
+use crate::graphs::chains::waiting;
 use crate::graphs::kit::{Kit, one};
 use crate::live::Raw;
+use crate::live::chains::{DOUBLED, doubling};
 use crate::model::fill;
 use crate::raw::symbol;
 
@@ -19,6 +21,8 @@ tests! {
         updates_survive,
         captured_graphs_survive,
         rewired_graphs_survive,
+        calls_chains_and_transfers_survive,
+        chained_captures_survive,
     ],
 }
 
@@ -249,5 +253,46 @@ fn rewired_graphs_survive(device: &Device) -> Outcome {
         twice(|| graph.optimise());
         spared(|| raw.plain().run(device));
         assert_eq!(twice(|| bytes.download()), [40, 67, 94, 121, 148, 175]);
+    })
+}
+
+fn calls_chains_and_transfers_survive(device: &Device) -> Outcome {
+    with_each_call_failing(device, || {
+        let (waits, x, stream) = (
+            twice(|| waiting(device)),
+            twice(|| device.alloc::<u32>(2)),
+            twice(|| device.stream()),
+        );
+        let (bump, second) = (waits.clone(), x.slice(1..).unwrap());
+        let call = CallDeclaration::<(InOut<u32>, u32)>::new("call")
+            .gpu(move |stream, (x, k)| bump.launch_on(stream, one(), (x, 1, k)));
+        // SAFETY: the kernel checks its own arguments.
+        let call = unsafe { call.declare(device) }.unwrap();
+        let (mut step, (fill, called)) = twice(|| {
+            let mut graph = device.graph();
+            graph.kernel(&waits, one(), (&x, 2, 1))?;
+            let fill = graph.fill(&second, 1)?;
+            graph.kernel(&waits, one(), (&x, 2, 1))?;
+            let called = graph.call(&call, (&x, 1))?;
+            Ok((graph.build()?, (fill, called)))
+        });
+        twice(|| step.fill(fill, &second, 2));
+        twice(|| step.call(called, &call, (&x, 3)));
+        twice(|| x.upload_on(&stream, &[1, 0]));
+        twice(|| step.launch_on(&stream));
+        assert_eq!(twice(|| x.download_on(&stream)?.wait()), [158, 11]);
+        assert_eq!(step.dependent_launches(), 2);
+    })
+}
+
+fn chained_captures_survive(device: &Device) -> Outcome {
+    with_each_call_failing(device, || {
+        let x = twice(|| device.alloc(24));
+        let (raw, kernels) = spared(|| doubling(device, &x)).unwrap();
+        spared(|| raw.optimise()).unwrap();
+        // SAFETY: they wait first.
+        twice(|| unsafe { raw.borrowed().chain(device, &kernels) });
+        spared(|| raw.plain().run(device));
+        assert_eq!(twice(|| x.download()), DOUBLED);
     })
 }
