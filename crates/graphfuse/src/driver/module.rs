@@ -9,7 +9,7 @@ use graphfuse_sys::*;
 use super::ask;
 use super::context::Context;
 use crate::error::{Error, Result};
-use crate::ptx::Ptx;
+use crate::ptx::Outline;
 
 /// As many as the longest signature has.
 pub(super) const MOST_PARAMS: usize = 16;
@@ -61,9 +61,11 @@ pub(crate) fn load_library(
             0,
         )
     })?;
-    let ptx = Ptx::new(text);
+    let outline = Outline::of(text);
     let find = |&name: &&str| {
-        let parameters = ptx.parameters(name).filter(|it| it.len() <= MOST_PARAMS);
+        let parameters = (outline.kernels.get(name))
+            .and_then(|it| it.parameters.as_ref())
+            .filter(|it| it.len() <= MOST_PARAMS);
         let (parameters, name) = parameters
             .zip(CString::new(name).ok())
             .expect("the text has the kernel");

@@ -70,7 +70,7 @@ impl Arguments {
             #[inline(always)]
             |index, lent, span| {
                 same = same
-                    && spans[index] == span.pack()
+                    && Span::unpack(&spans[index]) == span
                     && Arc::ptr_eq(&uses[index].allocation, &lent.window.allocation);
             },
         );

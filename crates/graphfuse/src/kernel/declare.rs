@@ -16,7 +16,7 @@ use super::limits::{Limits, Loaded};
 use super::module::Module;
 use super::param::Signature;
 use crate::device::Gpu;
-use crate::ptx::{FIRST_TO_WAIT, Ptx};
+use crate::ptx::FIRST_TO_WAIT;
 use crate::{Device, Error, Result, driver};
 
 /// What is known of a kernel. [`declare`](Self::declare) makes it one that safe code can launch.
@@ -136,50 +136,45 @@ impl<S: Signature> Declaration<S> {
     /// As for [`declare`](Self::declare).
     unsafe fn prepare(&self, device: &Device) -> Result<(Option<Loaded>, Limits)> {
         device.state.refuse_in_callback()?;
-        let (ptx, mut limits) = (self.module.ptx(), Limits::NONE);
-        let stated = ptx.as_ref().and_then(|it| it.parameters(&self.name));
+        let outline = (self.module.outline()).and_then(|it| it.kernels.get(&*self.name));
+        let (stated, mut limits) = (outline.and_then(|it| it.parameters.as_ref()), Limits::NONE);
         if device.state.is_strict {
             self.module.check_has(&self.name)?;
-            limits = Limits::of_any_gpu(ptx.as_ref().and_then(|it| it.most_threads(&self.name)));
+            limits = Limits::of_any_gpu(outline.and_then(|it| it.most_threads));
         }
         let able = device
             .gpu()
             .filter(|it| it.context.architecture >= FIRST_TO_WAIT);
-        let inserted = self
-            .check_wait(ptx.as_ref(), able)?
-            .filter(|_| able.is_some());
+        let inserted = self.check_wait(able)?.filter(|_| able.is_some());
         // SAFETY: the caller's promises hold for the inserted wait too, since it was not refused.
         let loaded = (device.gpu().map(|gpu| unsafe { self.load(gpu, inserted) })).transpose()?;
 
         // The driver tells the number of parameters only by failing, which a sanitizer reports.
-        let sizes = stated
-            .as_ref()
-            .map(|all| all.iter().map(|it| it.size).collect());
+        let sizes = stated.map(|all| all.iter().map(|it| it.size).collect());
         if let Some(real) = sizes.or_else(|| loaded.as_ref()?.function.parameter_sizes()) {
             compare::sizes(S::SIZES, &real)?;
         }
         if let Some(real) = stated.filter(|_| device.state.is_strict) {
-            compare::classes(&S::classes(), &real, self.barrier)?;
+            compare::classes(&S::classes(), real, self.barrier)?;
         }
         let limits = loaded.as_ref().map_or(Ok(limits), Loaded::limits)?;
         Ok((loaded, limits))
     }
 
     /// Gives the code with the wait inserted, if it is to be. `able` is the GPU, if kernels can wait there.
-    fn check_wait(&self, ptx: Option<&Ptx<'_>>, able: Option<&Gpu>) -> Result<Option<CString>> {
+    fn check_wait(&self, able: Option<&Gpu>) -> Result<Option<CString>> {
+        let ptx = (self.module.outline()).filter(|it| it.target >= Some(FIRST_TO_WAIT));
+        let never_waits =
+            (ptx.and_then(|it| it.kernels.get(&*self.name))).is_some_and(|it| !it.may_wait);
         match self.wait {
             Some(_) if self.barrier => Err(Error::invalid(
                 "a barrier starts only once all before it has ended, so it has nothing to wait for",
                 "leave out barrier, or waits and insert_wait",
             )),
-            Some(Wait::Itself)
-                if ptx.is_some_and(|it| it.target() >= Some(FIRST_TO_WAIT) && !it.has_wait()) =>
-            {
-                Err(Error::invalid(
-                    "it is declared to wait, but its PTX has no griddepcontrol.wait",
-                    "call cudaGridDependencySynchronize first in the kernel, or use insert_wait",
-                ))
-            }
+            Some(Wait::Itself) if never_waits => Err(Error::invalid(
+                "it is declared to wait, but its PTX has no griddepcontrol.wait",
+                "call cudaGridDependencySynchronize first in the kernel, or use insert_wait",
+            )),
             Some(Wait::Inserted) => self.module.with_wait(&self.name, able.map(|it| it.context)),
             _ => Ok(None),
         }

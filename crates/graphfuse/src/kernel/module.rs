@@ -2,13 +2,13 @@
 
 use std::ffi::CString;
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use graphfuse_sys::nvrtc;
 
 use crate::driver::{self, Context};
 use crate::mutex::lock;
-use crate::ptx::Ptx;
+use crate::ptx::{Outline, Ptx};
 use crate::{Error, ErrorKind, Result};
 
 /// What the compiler's messages call CUDA C.
@@ -30,6 +30,7 @@ pub struct Module(Arc<Shared>);
 
 struct Shared {
     code: Code,
+    outline: OnceLock<Outline>,
     /// By the GPU's ordinal.
     loaded: Mutex<Vec<(u32, Arc<driver::Module>)>>,
 }
@@ -43,8 +44,12 @@ enum Code {
 
 impl Module {
     fn new(code: Code) -> Self {
-        let loaded = Mutex::default();
-        Self(Arc::new(Shared { code, loaded }))
+        let (outline, loaded) = Default::default();
+        Self(Arc::new(Shared {
+            code,
+            outline,
+            loaded,
+        }))
     }
 
     /// From PTX text.
@@ -65,10 +70,10 @@ impl Module {
         Self::new(Code::Cuda(source.into(), options))
     }
 
-    /// The code, if it is PTX.
-    pub(super) fn ptx(&self) -> Option<Ptx<'_>> {
+    /// What the code states of itself, if it is PTX.
+    pub(super) fn outline(&self) -> Option<&Outline> {
         match &self.0.code {
-            Code::Ptx(text) => Some(Ptx::new(text)),
+            Code::Ptx(text) => Some(self.0.outline.get_or_init(|| Outline::of(text))),
             _ => None,
         }
     }
@@ -81,15 +86,15 @@ impl Module {
         };
         match &self.0.code {
             Code::Ptx(text) => {
-                let ptx = terminated(text).map(|_| Ptx::new(text))?;
-                if ptx.target().is_none() {
+                let ptx = terminated(text).map(|_| self.outline().expect("it is PTX"))?;
+                if ptx.target.is_none() {
                     return Err(Error::invalid(
                         "the text is not PTX, which begins with .version and .target",
                         "pass the compiler's output whole; CUDA C goes to Module::from_cuda",
                     ));
                 }
-                if !ptx.names().any(|it| it == name) {
-                    let some = Vec::from_iter(ptx.names().take(8));
+                if !ptx.kernels.contains_key(name) {
+                    let some = Vec::from_iter(ptx.kernels.keys().take(8));
                     return missing(&format!(": its first are {some:?}"));
                 }
             }

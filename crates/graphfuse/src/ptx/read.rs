@@ -1,4 +1,4 @@
-//! The kernels in PTX text, and their parameters.
+//! Cutting PTX text into tokens, and finding its kernels.
 
 use std::ops::Range;
 
@@ -18,25 +18,6 @@ pub(super) struct Kernel<'a> {
     pub head: Range<usize>,
     /// Between the braces.
     pub body: Range<usize>,
-}
-
-/// How a parameter's bits are meant.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Class {
-    /// A floating-point number.
-    Float,
-    /// An integer or, in PTX, an address that is not seen to be one.
-    Integer,
-    /// The address of global memory.
-    Pointer,
-    /// A struct, or bits of no stated type.
-    Unknown,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Parameter {
-    pub size: usize,
-    pub class: Class,
 }
 
 fn is_in_name(it: char) -> bool {
@@ -115,10 +96,6 @@ impl<'a> Ptx<'a> {
         }
     }
 
-    pub fn names(&self) -> impl Iterator<Item = &'a str> {
-        self.kernels.iter().map(|it| it.name)
-    }
-
     pub(super) fn kernel(&self, name: &str) -> Option<&Kernel<'a>> {
         self.kernels.iter().find(|it| it.name == name)
     }
@@ -142,59 +119,4 @@ impl<'a> Ptx<'a> {
         let (_, number) = self.tokens[self.after(".target")?].split_once('_')?;
         number.trim_end_matches(char::is_alphabetic).parse().ok()
     }
-
-    /// `None` if there is no such kernel, or it spells them in a way that we do not follow.
-    pub fn parameters(&self, name: &str) -> Option<Vec<Parameter>> {
-        let kernel = self.kernel(name)?;
-        let list = self.tokens[kernel.head.clone()]
-            .strip_prefix(&["("])
-            .unwrap_or_default();
-        let list = list.split(|&it| it == ")").next()?;
-        let declarations = list.split(|&it| it == ",").filter(|it| !it.is_empty());
-        declarations
-            .map(|it| parameter(it, &self.tokens[kernel.body.clone()]))
-            .collect()
-    }
-
-    /// The most threads that the kernel's bounds allow in a block, if it has any.
-    pub fn most_threads(&self, name: &str) -> Option<u32> {
-        let head = &self.tokens[self.kernel(name)?.head.clone()];
-        let bound = head
-            .iter()
-            .position(|it| [".maxntid", ".reqntid"].contains(it))?;
-        let sizes = head[bound + 1..].iter().filter(|&&it| it != ",");
-        sizes
-            .map_while(|it| it.parse().ok())
-            .reduce(u32::saturating_mul)
-    }
-}
-
-/// Of `.param .u64 name` or `.param .align 8 .b8 name[24]`.
-fn parameter(declaration: &[&str], body: &[&str]) -> Option<Parameter> {
-    let (letter, bits) = declaration.iter().find_map(|token| {
-        let (letter, digits) = token.strip_prefix('.')?.split_at_checked(1)?;
-        Some((letter, digits.parse::<usize>().ok()?))
-    })?;
-    let (count, class) = match (declaration, letter) {
-        ([.., "[", count, "]"], _) => (count.parse().ok()?, Class::Unknown),
-        ([.., "]"], _) => return None,
-        (_, "f") => (1, Class::Float),
-        ([.., name], _) if declaration.contains(&".ptr") || is_made_global(name, body) => {
-            (1, Class::Pointer)
-        }
-        (_, "u" | "s") => (1, Class::Integer),
-        _ => (1, Class::Unknown),
-    };
-    let size = (bits / 8).checked_mul(count)?;
-    Some(Parameter { size, class })
-}
-
-/// Whether the first use of the parameter's value turns it into a global address, as compilers do with a pointer.
-fn is_made_global(name: &str, body: &[&str]) -> bool {
-    let Some(load) = body.windows(4).position(|it| it[1..] == [",", "[", name]) else {
-        return false;
-    };
-    let mut uses = body[load + 1..].windows(7).filter(|it| it[6] == body[load]);
-    uses.next()
-        .is_some_and(|it| it[..3] == ["cvta", ".to", ".global"])
 }

@@ -1,6 +1,6 @@
 use std::process::Command;
 
-use super::{Class, Ptx};
+use super::{Class, Outline, Ptx};
 
 const HEAD: &str = ".version 7.0\n.target sm_70\n.address_size 64\n";
 
@@ -19,11 +19,12 @@ fn parameters_are_read_however_they_are_spelt() {
         .param .b64 u, .param .u64 v) .maxntid 8, 4 .minnctapersm 2
         { ld.param.b64 %rd1, [u]; ld.param.u64 %rd2, [v]; mov.u64 %rd2, %rd1; cvta.to.global.u64 %rd3, %rd2; }
         .entry bare { ret; } .entry cut(.param .u8 x) { ret;";
-    let ptx = Ptx::new(text);
+    let kernels = Outline::of(text).kernels;
     let found = Vec::from_iter(
-        ptx.parameters("a")
-            .unwrap()
+        kernels["a"]
+            .parameters
             .iter()
+            .flatten()
             .map(|it| (it.size, it.class)),
     );
     use Class::*;
@@ -39,13 +40,11 @@ fn parameters_are_read_however_they_are_spelt() {
         ]
     );
     assert_eq!(
-        (ptx.most_threads("a"), ptx.most_threads("ab")),
+        (kernels["a"].most_threads, kernels["ab"].most_threads),
         (Some(32), None)
     );
-    assert_eq!(
-        (ptx.parameters("bare"), ptx.parameters("cut")),
-        (Some(Vec::new()), None)
-    );
+    assert_eq!(kernels["bare"].parameters, Some(Vec::new()));
+    assert!(!kernels.contains_key("cut"));
 }
 
 #[test]
@@ -151,9 +150,10 @@ fn text_that_is_cut_or_garbled_never_panics() {
         let end = (start + rng.usize(..40).pow(rng.u32(..3))).min(text.len());
         let noise = ["", "{", "}", ";", "\"", "/*", "(", ")", "é", ".entry", "["][rng.usize(..11)];
         let text = [&text[..start], noise, &text[end..]].concat();
-        let ptx = Ptx::new(&text);
-        _ = (ptx.parameters("write_late"), ptx.most_threads("write_late"));
-        accepted += u32::from(ptx.with_wait("write_late").is_ok());
+        let is_there = Outline::of(&text).kernels.contains_key("write_late");
+        let is_accepted = Ptx::new(&text).with_wait("write_late").is_ok();
+        assert!(is_there || !is_accepted, "{text}");
+        accepted += u32::from(is_accepted);
     }
     assert!((300..1000).contains(&accepted), "{accepted}");
 }
@@ -223,7 +223,11 @@ fn in_machine_code_nothing_touches_memory_before_the_wait() {
         include_str!("../../examples/decode/kernels.ptx"),
     ] {
         let ptx = Ptx::new(text);
-        modules.extend(ptx.names().filter_map(|name| ptx.with_wait(name).ok()));
+        modules.extend(
+            ptx.kernels
+                .iter()
+                .filter_map(|it| ptx.with_wait(it.name).ok()),
+        );
     }
     let kernels = Vec::from_iter(modules.iter().flat_map(|it| early_accesses(it)));
     assert!(kernels.len() > 25, "{kernels:?}");

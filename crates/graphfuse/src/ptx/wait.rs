@@ -40,13 +40,6 @@ fn unproven(reason: impl std::fmt::Display, help: &str) -> Error {
 }
 
 impl Ptx<'_> {
-    /// Whether anything in the module waits.
-    pub fn has_wait(&self) -> bool {
-        self.tokens
-            .windows(2)
-            .any(|it| it == ["griddepcontrol", ".wait"])
-    }
-
     /// A module of this kernel alone, which waits first and otherwise does what it did.
     pub fn with_wait(&self, name: &str) -> Result<String> {
         let (Some(target), Some(_)) = (self.target(), self.kernel(name)) else {

@@ -7,7 +7,6 @@ use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 
 use graphfuse_plan::graph::{Condition, Edge, EdgeData, Kind, Node as PlanNode, Transfer};
-use graphfuse_plan::programmatic::Link;
 use graphfuse_plan::{NodeId, Op, order};
 
 use super::chains;
@@ -66,11 +65,11 @@ pub(super) struct Lowered {
     pub chained: HashMap<Node, bool>,
 }
 
-struct Lowerer {
-    gpu: &'static Gpu,
+pub(super) struct Lowerer {
+    pub gpu: &'static Gpu,
     entered: Entered,
     style: Style,
-    lowered: Lowered,
+    pub lowered: Lowered,
 }
 
 pub(super) fn lower(gpu: &'static Gpu, view: View<'_>, style: Style) -> Result<Lowered> {
@@ -194,74 +193,6 @@ impl Lowerer {
         }
     }
 
-    /// Like [`node`](Self::node). Fills and copies become kernels that wait, since no other node can.
-    #[inline(never)]
-    fn in_chain(
-        &mut self,
-        view: View<'_>,
-        id: NodeId,
-        after: After<'_>,
-        link: Link,
-    ) -> Result<(LoweredNode, Node)> {
-        let (node, item) = view.node(id);
-        if let Some(Payload::Kernel(call)) = item.map(|it| &it.payload) {
-            let arguments = self.lowered.addresses.arguments(&call.arguments);
-            let node = self.add_linked(&call.operation(&arguments), after, link)?;
-            return Ok((LoweredNode::Single(node), node));
-        }
-        let ops = self.lowered.addresses.ops(node.kind.ops());
-        let mut program = Program::in_graph(self.gpu, &ops, self.lowering(node, item))?;
-        if matches!(
-            program.commands[..],
-            [Command::Fill { .. } | Command::Copy { .. }]
-        ) {
-            program = Program::in_graph(self.gpu, &ops, Lowering::OneKernel)?;
-        }
-        let mut nodes = Vec::new();
-        for command in &program.commands {
-            let (after, link) = match nodes.last() {
-                Some(last) => (
-                    After::new(after.body, std::slice::from_ref(last)),
-                    Link::Later,
-                ),
-                None => (after, link),
-            };
-            nodes.push(match command.waiting(self.gpu)? {
-                Some(waiting) => self.add_linked(&waiting.operation(), after, link)?,
-                None => self.add(&command.operation(), after)?,
-            });
-        }
-        let (end, launches) = (
-            *nodes.last().expect("it moves a byte"),
-            Launches::Program(program),
-        );
-        let launched = Launched {
-            nodes,
-            launches,
-            outdated: false,
-        };
-        Ok((LoweredNode::Launches(launched.into()), end))
-    }
-
-    /// Adds a small kernel, which waits unless it is the first.
-    fn add_linked(
-        &mut self,
-        kernel: &Operation<'_>,
-        mut after: After<'_>,
-        link: Link,
-    ) -> Result<Node> {
-        let is_early = link == Link::Later && self.lowered.chained.contains_key(&after.nodes[0]);
-        if is_early {
-            after.data = &[EdgeData::PROGRAMMATIC];
-        }
-        let node = self.add(kernel, after)?;
-        self.lowered.chained.insert(node, is_early);
-        if is_early {
-            self.lowered.programmatic.extend([after.nodes[0], node]);
-        }
-        Ok(node)
-    }
-
     #[inline(never)]
     fn any_node(
         &mut self,
@@ -328,7 +259,7 @@ impl Lowerer {
     }
 
     #[inline(always)]
-    fn add(&mut self, operation: &Operation<'_>, after: After<'_>) -> Result<Node> {
+    pub fn add(&mut self, operation: &Operation<'_>, after: After<'_>) -> Result<Node> {
         self.lowered.graph.add(&self.entered, operation, after)
     }
 
@@ -337,7 +268,7 @@ impl Lowerer {
     }
 
     /// A disabled node becomes a kernel, which can be disabled: see [`LoweredNode::has_fill_node`].
-    fn lowering(&self, node: &PlanNode, item: Option<&Item>) -> Lowering {
+    pub fn lowering(&self, node: &PlanNode, item: Option<&Item>) -> Lowering {
         let flexible = item.map_or(self.style.flexible, |item| item.flexible);
         match !node.enabled || flexible && !self.style.exported {
             true => Lowering::OneKernel,

@@ -2,6 +2,7 @@
 
 mod backend;
 mod chains;
+mod links;
 mod lower;
 mod lowered;
 
