@@ -62,6 +62,10 @@ fn the_wait_comes_first_and_no_load_can_pass_it() {
         words(expected)
     );
 
+    let saved = format!("\u{feff}{}", text.replace('\n', "\r\n").replace(' ', "\t"));
+    let waiting = Ptx::new(&saved).with_wait("k").unwrap();
+    assert_eq!(words(&waiting), format!("\u{feff}{}", words(expected)));
+
     let newer = text.replace("7.0", "8.7").replace("sm_70", "sm_100a");
     assert!(
         Ptx::new(&newer)
