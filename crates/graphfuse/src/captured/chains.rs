@@ -10,7 +10,7 @@ use crate::device::Gpu;
 use crate::driver::{Body, Edge, Graph};
 use crate::ptx::FIRST_TO_WAIT;
 use crate::transfer::Command;
-use crate::{Error, Result};
+use crate::{Error, Launch, Result};
 
 /// `waiting` has the handles of the kernels that wait first. Gives how many edges it has changed.
 pub(super) fn link(gpu: &'static Gpu, graph: &mut Graph, waiting: &[usize]) -> Result<usize> {
@@ -38,9 +38,7 @@ pub(super) fn link(gpu: &'static Gpu, graph: &mut Graph, waiting: &[usize]) -> R
         let (mut member, mut batch) = (None, None);
         if let Kind::Kernel(it) = &planned.kind
             && it.attributes == Attributes::default()
-            && (it.grid.iter().chain(&it.block))
-                .fold(1u64, |all, &it| all.saturating_mul(it.into()))
-                <= MOST_THREADS
+            && Launch::new(it.grid, it.block).threads() <= MOST_THREADS
         {
             batch = Command::of_node(gpu, graph, node, [it.grid[0], it.block[0]]);
             member = Some(match batch {

@@ -57,9 +57,7 @@ impl Event {
 
     /// Waits until it is reached.
     pub fn synchronize(&self) -> Result<()> {
-        self.device().state.refuse_in_callback()?;
-        self.raw().map_or(Ok(()), |it| it.synchronize())?;
-        self.device().state.take_panic()
+        self.into_future().wait()
     }
 
     /// Whether it has been reached.

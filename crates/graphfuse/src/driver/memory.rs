@@ -115,17 +115,10 @@ impl Context {
     /// A side in ordinary host memory must be ours to read or write.
     unsafe fn copy_and_wait(&'static self, dst: Region, src: Region) -> Result<()> {
         let (api, _entered) = (self.api, self.enter_relaxed()?);
-        let at = |side: Region, row| side.start() + row * side.pitch();
         // SAFETY: the caller vouches for the host's side, and the context owns the stream. We wait
         // even after a failure, for the rows before it.
         unsafe {
-            let sent = if dst.rows() == 1 || dst.pitch().max(src.pitch()) > MAX_PITCH {
-                (0..dst.rows()).try_for_each(|row| {
-                    api.cuMemcpyAsync(at(dst, row), at(src, row), dst.row() as usize, self.service)
-                })
-            } else {
-                api.cuMemcpy3DAsync(&copy_params(dst, src), self.service)
-            };
+            let sent = enqueue_copy(api, dst, src, self.service);
             Ok(sent.and(api.cuStreamSynchronize(self.service))?)
         }
     }
@@ -148,6 +141,30 @@ impl Context {
         // SAFETY: both answers go to locals, and any address may be asked about.
         let found = unsafe { api.cuMemGetAddressRange(&mut start, &mut bytes, region.start()) };
         found.is_ok() && region.end() <= start + bytes as u64
+    }
+}
+
+/// Rows that lie too far apart for the driver's 2D call go one by one.
+///
+/// # Safety
+/// The stream must be live, and a side in ordinary host memory be ours until the copy has ended.
+#[inline]
+pub(super) unsafe fn enqueue_copy(
+    api: &Driver,
+    dst: Region,
+    src: Region,
+    stream: CUstream,
+) -> Result<(), graphfuse_sys::Error> {
+    let at = |side: Region, row| side.start() + row * side.pitch();
+    // SAFETY: the caller vouches for the stream and both sides, and the driver copies the parameters.
+    unsafe {
+        if dst.rows() == 1 || dst.pitch().max(src.pitch()) > MAX_PITCH {
+            (0..dst.rows()).try_for_each(|row| {
+                api.cuMemcpyAsync(at(dst, row), at(src, row), dst.row() as usize, stream)
+            })
+        } else {
+            api.cuMemcpy3DAsync(&copy_params(dst, src), stream)
+        }
     }
 }
 

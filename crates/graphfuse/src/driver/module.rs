@@ -14,8 +14,13 @@ use crate::ptx::Outline;
 /// As many as the longest signature has.
 pub(super) const MOST_PARAMS: usize = 16;
 
-pub(crate) const MISSING_KERNEL_HELP: &str =
-    "mark the kernel extern \"C\", or give its mangled symbol";
+/// `found` goes on the message's end, to say what the module does have.
+pub(crate) fn missing_kernel(found: &str) -> Error {
+    Error::invalid(
+        format_args!("the module has no kernel of this name{found}"),
+        "mark the kernel extern \"C\", or give its mangled symbol",
+    )
+}
 
 /// Code in the primary context. The drop unloads it at once.
 pub(crate) struct Module {
@@ -134,8 +139,7 @@ impl Module {
     /// The kernel's parameters must have these sizes, or the result never be launched.
     pub unsafe fn function(self: Arc<Self>, name: &str, sizes: &[usize]) -> Result<Function> {
         assert!(sizes.len() <= MOST_PARAMS);
-        let missing =
-            || Error::invalid("the module has no kernel of this name", MISSING_KERNEL_HELP);
+        let missing = || missing_kernel("");
         let (context, name) = (self.context, CString::new(name).map_err(|_| missing())?);
         let _entered = context.enter_relaxed()?;
         // SAFETY: we own the module, and the handle goes to a local.

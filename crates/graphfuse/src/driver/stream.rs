@@ -11,7 +11,7 @@ use graphfuse_sys::*;
 use super::context::{Context, Entered};
 use super::event::Event;
 use super::graph::{Graph, keep_alive};
-use super::memory::copy_params;
+use super::memory::enqueue_copy;
 use super::operation::{Operation, fill_params, pointer, with_kernel};
 use super::{ask, is_ready};
 use crate::error::{Error, ErrorKind, Result};
@@ -295,10 +295,7 @@ impl Queue<'_> {
                         (_, _) => api.cuMemsetD2D32Async(dst, pitch, value, width, height, stream),
                     }
                 }
-                Operation::Copy { dst, src } if dst.rows() == 1 => {
-                    api.cuMemcpyAsync(dst.start(), src.start(), dst.row() as usize, stream)
-                }
-                Operation::Copy { dst, src } => api.cuMemcpy3DAsync(&copy_params(dst, src), stream),
+                Operation::Copy { dst, src } => enqueue_copy(api, dst, src, stream),
                 Operation::Record(event) => api.cuEventRecordWithFlags(
                     event.raw,
                     stream,

@@ -6,6 +6,7 @@
 use std::borrow::Cow;
 
 use graphfuse_plan::Op;
+use graphfuse_plan::graph::Conditional;
 
 use crate::kernel::Arguments;
 
@@ -46,6 +47,11 @@ impl Addresses {
             true => address,
             false => self.0[number(address)] + address % (1 << OFFSET_BITS),
         }
+    }
+
+    /// Where the value of a conditional that the builder made lies.
+    pub fn value_of(&self, conditional: &Conditional) -> u64 {
+        self.real(conditional.value.expect("it is one element").start())
     }
 
     #[inline]

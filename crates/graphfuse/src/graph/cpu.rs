@@ -91,11 +91,11 @@ impl Runner {
         let (node, item) = view.node(id);
         // SAFETY: a body's memory is part of the view's, as is a condition's aligned word.
         unsafe {
-            match (&node.kind, item.map(|item| &item.payload)) {
+            match &node.kind {
                 _ if !node.enabled => Ok(()),
-                (Kind::Child(_), _) => self.level(view.body(id, 0)),
-                (Kind::Conditional(it), Some(&Payload::Conditional { value, .. })) => loop {
-                    let value = read(self.addresses.real(value), size_of::<u32>()) as usize;
+                Kind::Child(_) => self.level(view.body(id, 0)),
+                Kind::Conditional(it) => loop {
+                    let value = read(self.addresses.value_of(it), size_of::<u32>()) as usize;
                     let body = match it.condition {
                         Condition::Switch => value,
                         Condition::If | Condition::While => usize::from(value == 0),
@@ -108,7 +108,7 @@ impl Runner {
                         break Ok(());
                     }
                 },
-                (kind, _) => self.leaf(kind, item),
+                kind => self.leaf(kind, item),
             }
         }
     }
@@ -148,7 +148,7 @@ impl Runner {
                     }
                 }
                 Payload::Child(_)
-                | Payload::Conditional { .. }
+                | Payload::Conditional(_)
                 | Payload::Call(_)
                 | Payload::Imported(_)
                 | Payload::Semaphore(_) => unreachable!("these have bodies, or need a GPU"),

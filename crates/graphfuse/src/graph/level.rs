@@ -56,10 +56,8 @@ pub(super) enum Payload {
     Host(Arc<HostNode>),
     Child(Box<Level>),
     Imported(Arc<Retiring<Imported>>),
-    Conditional {
-        value: u64,
-        bodies: Vec<Level>,
-    },
+    /// Its bodies. The plan has its value.
+    Conditional(Vec<Level>),
     Empty,
     Record(Event),
     Wait(Event),
@@ -81,7 +79,7 @@ impl Payload {
             Self::Call(_) | Self::CpuCall(_) => "a library call",
             Self::Host(_) => "a host closure",
             Self::Child(_) | Self::Imported(_) => "a child graph or capture",
-            Self::Conditional { .. } => "a conditional",
+            Self::Conditional(_) => "a conditional",
             Self::Empty => "an empty node",
             Self::Record(_) => "an event record",
             Self::Wait(_) => "an event wait",
@@ -96,7 +94,7 @@ impl Payload {
     pub fn bodies(&self) -> &[Level] {
         match self {
             Self::Child(body) => std::slice::from_ref(body),
-            Self::Conditional { bodies, .. } => bodies,
+            Self::Conditional(bodies) => bodies,
             _ => &[],
         }
     }
@@ -104,7 +102,7 @@ impl Payload {
     pub(super) fn bodies_mut(&mut self) -> &mut [Level] {
         match self {
             Self::Child(body) => std::slice::from_mut(body),
-            Self::Conditional { bodies, .. } => bodies,
+            Self::Conditional(bodies) => bodies,
             _ => &mut [],
         }
     }

@@ -79,8 +79,7 @@ impl NewNode {
             bodies: plans,
         });
         let uses = [Use::new(&value.window.allocation, false)];
-        let value = value.address();
-        Self::new(kind, Payload::Conditional { value, bodies }, uses).within_depth(0)
+        Self::new(kind, Payload::Conditional(bodies), uses).within_depth(0)
     }
 
     pub fn capture(
@@ -120,13 +119,7 @@ impl NewNode {
         let Some(gpu) = device.gpu() else {
             return Ok(Self::new(kind, Payload::CpuCall(call.on_cpu(args)), uses));
         };
-        let record = |stream: &Stream| {
-            call.record(
-                stream,
-                stream.on_gpu_of(device)?.expect("it is no CPU"),
-                args,
-            )
-        };
+        let record = |stream: &Stream| call.record(stream, args);
         let captured = || {
             let Captured::Gpu(graph, held) = stream::capture(device, &device.stream()?, record)?
             else {

@@ -13,7 +13,7 @@ use super::check::CheckedArgs;
 use super::given::Reader;
 use super::guard::guarded;
 use super::param::Signature;
-use crate::device::{Gpu, GpuStream, Retiring};
+use crate::device::{Gpu, Retiring};
 use crate::memory::Held;
 use crate::mutex::lock;
 use crate::stream::{Action, CpuCode};
@@ -216,7 +216,7 @@ impl<S: Signature> LibraryCall<S> {
         if stream.is_recording() || on_gpu.is_captured()? {
             stream.submit(CALL, &held, || (self.clone(), held.clone()), |_| Ok(()))?;
             return self
-                .record(stream, on_gpu, checked)
+                .record(stream, checked)
                 .map_err(|error| refuse(self.blame(error)));
         }
         let _locked = held.lock()?;
@@ -287,13 +287,9 @@ impl<S: Signature> LibraryCall<S> {
         })
     }
 
-    /// Runs the closure on a stream that is being captured, and that is `on_gpu`.
-    pub(crate) fn record(
-        &self,
-        stream: &Stream,
-        on_gpu: &GpuStream,
-        args: CheckedArgs<'_, '_, S>,
-    ) -> Result<()> {
+    /// Runs the closure on a GPU's stream that is being captured.
+    pub(crate) fn record(&self, stream: &Stream, args: CheckedArgs<'_, '_, S>) -> Result<()> {
+        let on_gpu = stream.on_gpu_of(self.device())?.expect("it is no CPU");
         let (_entered, before) = (on_gpu.gpu.context.enter()?, on_gpu.captured_nodes()?);
         self.enqueue(stream, args)?;
         // If the count fails, the capture is spoilt, which its end explains.

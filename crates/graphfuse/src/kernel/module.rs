@@ -80,10 +80,7 @@ impl Module {
 
     /// Refuses code that no GPU would load with this kernel in it, as far as that shows without a compiler.
     pub(super) fn check_has(&self, name: &str) -> Result<()> {
-        let missing = |found: &str| {
-            let problem = format!("the module has no kernel of this name{found}");
-            Err(Error::invalid(problem, driver::MISSING_KERNEL_HELP))
-        };
+        let missing = |found: &str| Err(driver::missing_kernel(found));
         match &self.0.code {
             Code::Ptx(text) => {
                 let ptx = terminated(text).map(|_| self.outline().expect("it is PTX"))?;

@@ -26,10 +26,7 @@ impl Device {
 impl<T: Pod> Buffer<T> {
     /// Overwrites the elements, row after row.
     pub fn upload(&self, data: &[T]) -> Result<()> {
-        if !self.window.allocation.writable {
-            return Err(Error::broken(read_only()));
-        }
-        let Some(ours) = self.region_for(data.len())? else {
+        let Some(ours) = self.region_to_write(data.len())? else {
             return Ok(());
         };
         let (_locked, data) = (self.settle(true, false)?, cast_slice(data));
@@ -132,6 +129,14 @@ impl<T: Pod> Buffer<T> {
         let locked = Held::from_iter([Use::new(allocation, writes)]).lock_for(runs_user_code)?;
         self.device().gpu().map_or(Ok(()), Gpu::wait)?;
         allocation.state.take_panic().map(|()| locked)
+    }
+
+    /// The bytes that an upload of `len` elements overwrites, if there are any.
+    pub(crate) fn region_to_write(&self, len: usize) -> Result<Option<Region>> {
+        if !self.window.allocation.writable {
+            return Err(Error::broken(read_only()));
+        }
+        self.region_for(len)
     }
 
     /// The bytes that go to or come from a slice of `len` elements, if there are any.

@@ -7,12 +7,11 @@ use std::ptr::with_exposed_provenance_mut;
 use std::task::{Context, Poll, ready};
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
-use graphfuse_plan::{Op, Region};
+use graphfuse_plan::Region;
 
-use super::gpu::Command;
 use crate::device::{GpuStream, PooledMemory};
 use crate::driver::Operation;
-use crate::memory::{Held, Use, packed, read_only};
+use crate::memory::{Held, Use, packed};
 use crate::{Buffer, Completion, Error, ErrorKind, Result, Stream};
 
 /// Elements on their way to the host: a [`Future`] for any executor. [`Buffer::download_on`] starts one.
@@ -43,10 +42,7 @@ impl<T: Pod> Buffer<T> {
         let Some(on_gpu) = self.staging("Buffer::upload_on", stream)? else {
             return self.upload(data);
         };
-        if !self.window.allocation.writable {
-            return Err(Error::broken(read_only()));
-        }
-        let Some(ours) = self.region_for(data.len())? else {
+        let Some(ours) = self.region_to_write(data.len())? else {
             return Ok(());
         };
         let data: &[u8] = cast_slice(data);
@@ -100,21 +96,10 @@ impl<T: Pod> Buffer<T> {
         writes: bool,
     ) -> Result<()> {
         let _locked = Held::from_iter([Use::new(&self.window.allocation, writes)]).lock()?;
-        let row = |side: Region, y| {
-            Region::linear(side.start() + y * side.pitch(), side.row()).expect("a row of it")
-        };
-        stream.submit(
-            |queue| match Op::copy(dst, src).as_ref().and_then(Command::plain) {
-                _ if queue.is_captured => Err(in_capture()),
-                Some(command) => queue.enqueue(&command.operation()),
-                None => (0..dst.rows()).try_for_each(|y| {
-                    queue.enqueue(&Operation::Copy {
-                        dst: row(dst, y),
-                        src: row(src, y),
-                    })
-                }),
-            },
-        )
+        stream.submit(|queue| match queue.is_captured {
+            true => Err(in_capture()),
+            false => queue.enqueue(&Operation::Copy { dst, src }),
+        })
     }
 }
 

@@ -6,10 +6,11 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
-use graphfuse::{Device, ErrorKind, Result, Stream};
+use graphfuse::{Device, ErrorKind};
 
 use crate::Outcome;
 use crate::graphs::kit::{Kit, one, refused};
+use crate::raw::stall;
 
 tests! {
     Both: [
@@ -56,13 +57,6 @@ fn is_pending(future: &mut (impl Future + Unpin), waker: &Waker) -> bool {
     pin!(future)
         .poll(&mut Context::from_waker(waker))
         .is_pending()
-}
-
-/// Holds the stream up until the result is dropped.
-fn stall(stream: &Stream) -> Result<Sender<()>> {
-    let ((open, gate), mut graph) = (mpsc::channel(), stream.device().graph());
-    graph.host(move || _ = gate.recv_timeout(PATIENCE))?;
-    graph.build()?.launch_on(stream).map(|()| open)
 }
 
 fn transfers_take_their_turn_on_a_stream(device: &Device) -> Outcome {
@@ -135,7 +129,7 @@ fn a_transfer_is_refused_before_it_starts(device: &Device) -> Outcome {
 
 fn nothing_blocks_behind_a_stalled_stream(device: &Device) -> Outcome {
     let (stream, event, x) = (device.stream()?, device.event()?, device.alloc::<u32>(1)?);
-    let open = stall(&stream)?;
+    let open = stall(&stream);
     let mut before = x.download_on(&stream)?;
     x.upload_on(&stream, &[7])?;
     let first = x.download_on(&stream)?;
@@ -163,7 +157,7 @@ fn nothing_blocks_behind_a_stalled_stream(device: &Device) -> Outcome {
 
 fn only_the_last_waker_is_woken_and_a_bad_one_harms_no_other(device: &Device) -> Outcome {
     let stream = device.stream()?;
-    let (open, [first, last, (bad, _)]) = (stall(&stream)?, [(); 3].map(|()| bell()));
+    let (open, [first, last, (bad, _)]) = (stall(&stream), [(); 3].map(|()| bell()));
     let [mut doomed, mut dropped, mut moved] = [(); 3].map(|()| stream.completion().unwrap());
     assert!(is_pending(&mut doomed, &bad) && is_pending(&mut dropped, &first.0));
     assert!(is_pending(&mut moved, &first.0) && is_pending(&mut moved, &last.0));

@@ -228,9 +228,9 @@ impl Lowerer {
             }
             (_, Payload::Routine(it)) => self.launches(Launches::Routine(it.clone()), after)?,
             (_, Payload::Child(_)) => self.inline(view.body(id, 0), after)?,
-            (Kind::Conditional(it), &Payload::Conditional { value, .. }) => {
+            (Kind::Conditional(it), _) => {
                 let bodies = (0..it.bodies.len()).map(|index| view.body(id, index));
-                self.conditional(it.condition, addresses.real(value), bodies, after)?
+                self.conditional(it.condition, addresses.value_of(it), bodies, after)?
             }
             (Kind::Alloc(Some(region)), _) => {
                 let (node, real) =

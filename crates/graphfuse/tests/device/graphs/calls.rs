@@ -6,11 +6,10 @@ use graphfuse::{
     Buffer, CallDeclaration, Device, Error, ErrorKind, In, InOut, LibraryCall, Result, Stream,
     Update,
 };
-use graphfuse_sys::CUstream;
 
 use super::kit::{Kit, in_place, one, refused, run};
 use crate::Outcome;
-use crate::raw::cuda;
+use crate::raw::{cuda, handle};
 
 tests! {
     Both: [
@@ -34,7 +33,7 @@ tests! {
 type Affine = (InOut<u32>, In<u32>, u32, InOut<u32>);
 
 fn copy(stream: &Stream, dst: &Buffer<u32>, src: &Buffer<u32>) -> Result<()> {
-    let raw = CUstream(stream.as_raw().unwrap());
+    let raw = handle(stream);
     // SAFETY: both have at least this many bytes, and live until the work has ended.
     unsafe {
         cuda().cuMemcpyAsync(

@@ -134,13 +134,8 @@ fn a_long_list_is_refused_exactly_when_a_written_byte_is_shared(device: &Device)
     );
     for _ in 0..300 {
         let mut ranges = |count| {
-            Vec::from_iter(
-                (0..count)
-                    .map(|_| rng.usize(..1990))
-                    .collect::<Vec<_>>()
-                    .into_iter()
-                    .map(|it| it..it + it % 10),
-            )
+            let starts = (0..count).map(|_| rng.usize(..1990));
+            Vec::from_iter(starts.map(|it| it..it + it % 10))
         };
         let (read, written) = (ranges(14), ranges(10));
         let is_shared = |byte| {
