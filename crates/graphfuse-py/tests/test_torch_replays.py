@@ -130,6 +130,7 @@ def test_a_profile_groups_by_line_and_changes_nothing(torch, tmp_path):
     for groups, name in [(profile.by_line, line), (profile.by_operator, "aten::sin_")]:
         times = {it["name"]: it["time_us"] for it in groups}
         assert times[name] > 50 and [*times.values()] == sorted(times.values(), reverse=True)
+    assert profile.by_line[0]["name"] == line, profile.by_line
     assert sum(times.values()) == pytest.approx(sum(it["time_us"] for it in profile.nodes), rel=1e-3)
     assert "aten::sin_" in str(profile)
     assert len(profile.nodes) == 163 and statistics.mode(it["name"] for it in profile.critical_path) != "aten::sin_"

@@ -1,7 +1,8 @@
 //! Dependent launch: chains of small kernels that wait, with batches between them.
 
 use graphfuse::{
-    Buffer, Device, Entry, Executable, Graph, InOut, Kernel, Launch, Module, Node, Result, Update,
+    Buffer, Device, Entry, Executable, Graph, In, InOut, Kernel, Launch, Module, Node, Result,
+    Update,
 };
 
 use super::kit::{Bump, Kit, PTX, bump, in_place, one, refused, run};
@@ -19,6 +20,7 @@ tests! {
         code_for_an_older_gpu_keeps_plain_edges,
         a_chain_is_profiled_and_exported,
         a_wait_is_inserted_into_cuda_c,
+        an_inserted_wait_keeps_every_bit_of_a_float,
     ],
 }
 
@@ -172,6 +174,46 @@ fn a_wait_is_inserted_into_cuda_c(device: &Device) -> Outcome {
     );
     let mut step = chain(device, &x, &[(&waits, one()); 3])?.0.build()?;
     assert_eq!((run(&mut step, &x)?[0], step.dependent_launches()), (31, 2));
+    Ok(())
+}
+
+fn an_inserted_wait_keeps_every_bit_of_a_float(device: &Device) -> Outcome {
+    // Its loads are non-coherent, and its products may or may not be fused with the sums.
+    let source = r#"extern "C" __global__ void mix(float* __restrict__ y, const float* __restrict__ x) {
+        int i = threadIdx.x;
+        float sum = 0;
+        for (int at = 0; at < 64; at++) {
+            float product = x[i] * x[(i + at) % 256];
+            sum += product + x[at] * x[i];
+            y[i] = y[i] * x[at] - product;
+        }
+        y[i] += expf(sum / 64) * rsqrtf(x[i]) + sinf(sum) / x[i] + (float)((double)sum * x[i] + 1);
+    }"#;
+    let mut rng = fastrand::Rng::with_seed(1);
+    let x = device.upload(&[(); 256].map(|()| 0.25 + rng.f32() / 2.0))?;
+    for options in [&[][..], &["--fmad=false"], &["--use_fast_math"]] {
+        let module = Module::from_cuda(source, options);
+        let mut found = Vec::new();
+        for waits in [false, true] {
+            let mut kernel = (module.kernel::<(InOut<f32>, In<f32>)>("mix"))
+                .require("all have 256", |launch, (y, x)| {
+                    *launch == Launch::new(1, 256) && [y.len(), x.len()] == [256; 2]
+                });
+            if waits {
+                kernel = kernel.insert_wait();
+            }
+            // SAFETY: every index is under 256.
+            let (kernel, y) = (
+                unsafe { kernel.declare(device) }?,
+                device.upload(&[1.0; 256])?,
+            );
+            kernel.launch(Launch::new(1, 256), (&y, &x))?;
+            let y = y.download()?;
+            assert!(kernel.waits() == waits && y.iter().all(|it| it.is_normal()));
+            found.push(Vec::from_iter(y.into_iter().map(f32::to_bits)));
+        }
+        assert_eq!(found[0], found[1], "{options:?}");
+    }
     Ok(())
 }
 
