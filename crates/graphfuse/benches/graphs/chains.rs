@@ -3,7 +3,7 @@
 use graphfuse::{Buffer, Device, Executable, Graph, InOut, Kernel, Launch, Module, Result};
 
 use crate::shapes::PTX;
-use crate::{Outcome, each, race};
+use crate::{Outcome, each, median_pair, race};
 
 const KERNELS: usize = 256;
 
@@ -42,13 +42,23 @@ pub fn run(device: &Device) -> Outcome {
             step.launch()?;
             x.download().map(|output| (step, output))
         };
-        let ((mut plain, expected), (mut waiting, found)) =
-            (build(&kernels[0])?, build(&kernels[1])?);
-        assert!(found == expected, "the outputs differ");
-        let time =
-            |step: &mut Executable| each(20, |_| Ok(step.launch()?), || Ok(stream.synchronize()?));
-        let [before, after] = race(15, [&mut || time(&mut plain), &mut || time(&mut waiting)])?;
-        let (edges, gain) = (waiting.dependent_launches(), before / after);
+        // Where an instance lies in memory moves its time by a few percent, so several are made and kept.
+        let (mut all, mut kept) = (Vec::new(), Vec::new());
+        for _ in 0..7 {
+            let ((mut plain, expected), (mut waiting, found)) =
+                (build(&kernels[0])?, build(&kernels[1])?);
+            assert!(found == expected, "the outputs differ");
+            let time = |step: &mut Executable| {
+                each(10, |_| Ok(step.launch()?), || Ok(stream.synchronize()?))
+            };
+            all.push(race(
+                7,
+                [&mut || time(&mut plain), &mut || time(&mut waiting)],
+            )?);
+            kept.push((plain, waiting));
+        }
+        let [before, after] = median_pair(all);
+        let (edges, gain) = (kept[0].1.dependent_launches(), before / after);
         println!("| {name} | {words} | {edges} | {before:.1} | {after:.1} | {gain:.2}× |");
         Ok(())
     };
@@ -75,12 +85,19 @@ pub fn run(device: &Device) -> Outcome {
             },
         )?;
     }
-    row("a copy after each", 8192, &|graph, kernel, x| {
-        (0..KERNELS).try_for_each(|_| {
-            bump(graph, kernel, x)
-                .and_then(|()| graph.copy(x.slice(..64)?, x.slice(64..128)?).map(drop))
-        })
-    })?;
+    for (name, from) in [
+        ("a copy after each", 64),
+        ("an unaligned copy after each", 65),
+    ] {
+        row(name, 8192, &|graph, kernel, x| {
+            (0..KERNELS).try_for_each(|_| {
+                bump(graph, kernel, x)?;
+                graph
+                    .copy(x.slice(..64)?, x.slice(from..from + 64)?)
+                    .map(drop)
+            })
+        })?;
+    }
     for (chains, words) in [(4, 8192), (32, 8192), (4, 65_536)] {
         row(
             &format!("{chains} chains side by side"),

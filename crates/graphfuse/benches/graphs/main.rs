@@ -61,6 +61,12 @@ fn race<const N: usize>(
     }))
 }
 
+/// The two times whose ratio is the median.
+fn median_pair(mut pairs: Vec<[f64; 2]>) -> [f64; 2] {
+    pairs.sort_by(|a, b| (a[1] / a[0]).total_cmp(&(b[1] / b[0])));
+    pairs[pairs.len() / 2]
+}
+
 /// Prints the microseconds of one build for the CPU.
 fn build_once(shape: Shape, nodes: usize) -> Outcome {
     let bench = Bench::new(Device::cpu(), nodes)?;
@@ -159,8 +165,7 @@ fn timed_calls<const FILLS: bool, const UPDATES: bool, const LAUNCHES: bool>(
         )?);
         kept.push((graph, step, stream));
     }
-    all.sort_by(|a, b| (a[1] / a[0]).total_cmp(&(b[1] / b[0])));
-    let [theirs, ours] = all[all.len() / 2];
+    let [theirs, ours] = median_pair(all);
     println!(
         "| {name} | {theirs:.3} | {ours:.3} | {:.3} |",
         ours / theirs

@@ -1,8 +1,8 @@
 //! Which nodes of a built graph can be in a [chain](graphfuse_plan::programmatic).
 
-use graphfuse_plan::NodeId;
 use graphfuse_plan::graph::{Edge, Kind, Place};
 use graphfuse_plan::programmatic::{Link, MOST_THREADS, Member, chains};
+use graphfuse_plan::{NodeId, Op, Region};
 
 use crate::graph::level::Payload;
 use crate::graph::view::View;
@@ -15,6 +15,14 @@ pub(super) fn is_small(call: &KernelCall) -> bool {
     call.is_ordinary() && call.launch.threads() <= MOST_THREADS
 }
 
+/// Whether a lone fill or copy loses more in our kernel than its edges win. A copy does unless it is one
+/// run of whole 16-byte words, and either does in a graph of two nodes, whose launch sets the pace.
+fn stays_plain(op: &Op, nodes: usize) -> bool {
+    let is_ragged =
+        |it: Region| !it.is_contiguous() || !(it.start() | it.bytes()).is_multiple_of(16);
+    nodes == 2 || op.src().is_some() && op.sides().any(is_ragged)
+}
+
 fn member(view: View<'_>, id: NodeId) -> Option<Member> {
     let (node, item) = view.node(id);
     match (item.map_or(&Payload::Ops, |it| &it.payload), &node.kind) {
@@ -25,6 +33,9 @@ fn member(view: View<'_>, id: NodeId) -> Option<Member> {
             Member::Kernel
         }),
         (Payload::Ops, Kind::Transfer(_) | Kind::Batch(_)) => {
+            if matches!(node.kind.ops(), [op] if stays_plain(op, view.plan.nodes.len())) {
+                return None;
+            }
             let mut uses = item.iter().flat_map(|it| &it.uses);
             let bytes =
                 (node.kind.ops().iter()).fold(0u64, |sum, op| sum.saturating_add(op.dst().bytes()));

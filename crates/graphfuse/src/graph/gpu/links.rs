@@ -34,7 +34,10 @@ impl Lowerer {
             program.commands[..],
             [Command::Fill { .. } | Command::Copy { .. }]
         ) {
-            program = Program::in_graph(self.gpu, &ops, Lowering::OneKernel)?;
+            let kernel = Program::in_graph(self.gpu, &ops, Lowering::OneKernel)?;
+            if kernel.commands[0].waiting(self.gpu)?.is_some() {
+                program = kernel;
+            }
         }
         let mut nodes = Vec::new();
         for command in &program.commands {

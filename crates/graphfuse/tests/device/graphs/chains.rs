@@ -15,6 +15,7 @@ tests! {
     ],
     Hopper: [
         a_chain_gets_an_edge_for_each_link_where_that_pays,
+        a_lone_fill_or_copy_joins_only_where_that_pays,
         a_kernel_that_triggers_early_is_still_waited_for,
         an_update_never_leaves_an_edge_into_what_does_not_wait,
         code_for_an_older_gpu_keeps_plain_edges,
@@ -68,6 +69,41 @@ fn a_chain_gets_an_edge_for_each_link_where_that_pays(device: &Device) -> Outcom
     Ok(())
 }
 
+fn a_lone_fill_or_copy_joins_only_where_that_pays(device: &Device) -> Outcome {
+    let (waits, x) = (waiting(device)?, device.alloc(64)?);
+    for (to, from, len, edges) in [(0, 32, 8, 2), (1, 32, 8, 0), (0, 33, 8, 0), (0, 32, 7, 0)] {
+        let mut model = Vec::from_iter(0..64);
+        x.upload(&model)?;
+        let mut graph = device.graph();
+        graph.kernel(&waits, one(), (&x, 64, 0))?;
+        graph.copy(x.slice(to..to + len)?, x.slice(from..from + len)?)?;
+        graph.kernel(&waits, one(), (&x, 64, 0))?;
+        let mut step = graph.build()?;
+        model.copy_within(from..from + len, to);
+        model.iter_mut().for_each(|it| *it *= 25);
+        assert_eq!(
+            (run(&mut step, &x)?, step.dependent_launches()),
+            (model, edges)
+        );
+    }
+    // The long fill's kernel would have too many threads.
+    let bytes = device.alloc::<u8>(1 << 18)?;
+    let words = bytes.cast::<u32>()?;
+    for (len, kernels, edges) in [(1001, 1, 0), (1001, 2, 2), (200_001, 2, 1)] {
+        let mut graph = device.graph();
+        graph.fill(bytes.slice(1..1 + len)?, 1)?;
+        for _ in 0..kernels {
+            graph.kernel(&waits, one(), (&words, 2, 0))?;
+        }
+        let mut step = graph.build()?;
+        assert_eq!(
+            (run(&mut step, &words)?[1], step.dependent_launches()),
+            (0x0101_0101 * 5u32.pow(kernels), edges)
+        );
+    }
+    Ok(())
+}
+
 fn a_kernel_that_triggers_early_is_still_waited_for(device: &Device) -> Outcome {
     let [late, double] = ["write_late", "double_after"].map(|name| {
         let kernel = Module::from_ptx(include_str!("hopper.ptx")).kernel::<(InOut<u32>,)>(name);
@@ -79,7 +115,7 @@ fn a_kernel_that_triggers_early_is_still_waited_for(device: &Device) -> Outcome 
     let (late, double) = unsafe { (late.declare(device)?, double.waits().declare(device)?) };
     let (waits, [x, seen], mut graph) = (
         waiting(device)?,
-        [(); 2].map(|()| device.alloc(1).unwrap()),
+        [(); 2].map(|()| device.alloc(4).unwrap()),
         device.graph(),
     );
     let single = Launch::new(1, 1);
@@ -94,7 +130,7 @@ fn a_kernel_that_triggers_early_is_still_waited_for(device: &Device) -> Outcome 
     let mut step = graph.build()?;
     assert_eq!(step.dependent_launches(), 4);
     for _ in 0..100 {
-        assert_eq!(run(&mut step, &seen)?, [2 * (5 * (2 * 7 + 7) + 1 + 7)]);
+        assert_eq!(run(&mut step, &seen)?[0], 2 * (5 * (2 * 7 + 7) + 1 + 7));
     }
     Ok(())
 }

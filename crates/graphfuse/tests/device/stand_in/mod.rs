@@ -17,6 +17,7 @@ const NEED_A_GPU: &[&str] = &[
     "bad_modules_are_refused",
     "cuda_c_and_binaries_load",
     "inserted_into_cuda_c",
+    "every_bit_of_a_float",
     "every_kind_keeps_its_meaning",
     "::guards::",
     "mapped_memory",
