@@ -34,9 +34,9 @@ impl Lowerer {
             program.commands[..],
             [Command::Fill { .. } | Command::Copy { .. }]
         ) {
-            let kernel = Program::in_graph(self.gpu, &ops, Lowering::OneKernel)?;
-            if kernel.commands[0].waiting(self.gpu)?.is_some() {
-                program = kernel;
+            program = Program::in_graph(self.gpu, &ops, Lowering::OneKernel)?;
+            if program.commands[0].waiting(self.gpu)?.is_none() {
+                return self.node(view, id, after);
             }
         }
         let mut nodes = Vec::new();

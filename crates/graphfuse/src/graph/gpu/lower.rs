@@ -169,7 +169,7 @@ impl Lowerer {
 
     /// Also gives the one node of the driver's that later ones follow.
     #[inline(always)]
-    fn node(
+    pub fn node(
         &mut self,
         view: View<'_>,
         id: NodeId,
