@@ -33,20 +33,21 @@ pub fn run(device: &Device) -> Outcome {
         ]
     };
     let row = |name: &str, words: usize, recipe: Recipe<'_>| -> Outcome {
-        let (stream, x) = (device.default_stream()?, device.alloc(words)?);
-        let build = |kernel| {
+        let stream = device.default_stream()?;
+        let build = |kernel, x: &Buffer<u32>| {
             let mut graph = device.graph();
-            recipe(&mut graph, kernel, &x)?;
+            recipe(&mut graph, kernel, x)?;
             let mut step = graph.build()?;
             x.upload(&vec![1; words])?;
             step.launch()?;
             x.download().map(|output| (step, output))
         };
-        // Where an instance lies in memory moves its time by a few percent, so several are made and kept.
+        // Where an instance and its buffer lie in memory moves its time, so several are made and kept.
         let (mut all, mut kept) = (Vec::new(), Vec::new());
         for _ in 0..7 {
+            let x = device.alloc(words)?;
             let ((mut plain, expected), (mut waiting, found)) =
-                (build(&kernels[0])?, build(&kernels[1])?);
+                (build(&kernels[0], &x)?, build(&kernels[1], &x)?);
             assert!(found == expected, "the outputs differ");
             let time = |step: &mut Executable| {
                 each(10, |_| Ok(step.launch()?), || Ok(stream.synchronize()?))
