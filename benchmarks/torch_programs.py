@@ -244,6 +244,42 @@ def t5_train() -> Step:
     return descend(optimizer, lambda: model(source, decoder_input_ids=target).last_hidden_state.square().mean())
 
 
+@program
+def qwen_decode() -> Step:
+    """Decodes one token for each of four sequences with Qwen2.5-0.5B."""
+    import transformers
+
+    sizes = {"hidden_size": 896, "intermediate_size": 4864, "num_attention_heads": 14, "num_key_value_heads": 2}
+    config = transformers.Qwen2Config(num_hidden_layers=24, **sizes)
+    model, tokens = transformers.Qwen2ForCausalLM(config).bfloat16().eval(), indices(1000, 4, 1)
+    cache = transformers.StaticCache(config=config, max_cache_len=4096)
+    return torch.no_grad()(lambda: model(tokens, past_key_values=cache).logits)
+
+
+@program
+def vit_train() -> Step:
+    """Trains ViT-B/32 on eight images, with dropout and clipped gradients."""
+    from torchvision.models import vit_b_32
+
+    model, images, labels = vit_b_32(dropout=0.1), noise(8, 3, 224, 224), indices(1000, 8)
+    optimizer = torch.optim.AdamW(model.parameters(), capturable=True)
+
+    def clip(*_: object) -> None:
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+
+    optimizer.register_step_pre_hook(clip)
+    return descend(optimizer, lambda: nn.functional.cross_entropy(model(images), labels))
+
+
+@program
+def wav2vec2_infer() -> Step:
+    """Encodes one second of speech with the base model of wav2vec 2.0."""
+    from torchaudio.models import wav2vec2_base
+
+    model, sound = wav2vec2_base().half().eval(), noise(1, 16_000, dtype=torch.float16)
+    return torch.no_grad()(lambda: model(sound)[0])
+
+
 def wide_llama() -> tuple[Any, Any]:
     """Six layers with the widths of Llama 3 8B."""
     import transformers

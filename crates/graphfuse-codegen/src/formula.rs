@@ -19,8 +19,10 @@ pub struct Formula {
 pub enum Node {
     /// The element of the operand with this number.
     Operand(usize),
-    /// The element's place in its result.
-    Position,
+    /// The running result of a reduction or a product that has this number.
+    State(usize),
+    /// The element's place in its result, or in a reduction's row: divided by the first number, modulo the second.
+    Position(u64, u64),
     /// A number that PyTorch's source has too, so that the compiler may see it.
     Literal(Scalar),
     /// A number from the call. It reaches the kernel as an argument, as it does PyTorch's.
@@ -45,6 +47,17 @@ impl Formula {
     /// A number from the call.
     pub fn constant(value: Scalar) -> Self {
         Self::new(value.dtype, Node::Constant(value))
+    }
+
+    /// A number that the compiler may see.
+    pub fn literal(value: impl Into<Scalar>) -> Self {
+        let value = value.into();
+        Self::new(value.dtype, Node::Literal(value))
+    }
+
+    /// The element's place, divided by `step`, and modulo `count` if there is one.
+    pub fn position(step: u64, count: Option<u64>) -> Self {
+        Self::new(DType::I64, Node::Position(step, count.unwrap_or(1 << 62)))
     }
 
     /// Its value, if it is a number.
@@ -139,12 +152,18 @@ impl Formula {
         matches!(*self.node, Node::Literal(_))
     }
 
-    /// Its value, given its operands' and its position.
-    pub fn evaluate(&self, operand: &impl Fn(usize) -> Scalar, position: i64) -> Scalar {
-        let value = |it: &Self| it.evaluate(operand, position);
+    /// Its value, given those of its operands and states, and its position.
+    pub fn evaluate(
+        &self,
+        operand: &dyn Fn(usize) -> Scalar,
+        states: &[Scalar],
+        position: u64,
+    ) -> Scalar {
+        let value = |it: &Self| it.evaluate(operand, states, position);
         match &*self.node {
             Node::Operand(at) => operand(*at),
-            Node::Position => position.into(),
+            Node::State(at) => states[*at],
+            Node::Position(step, count) => Scalar::new(DType::I64, position / step % count),
             Node::Literal(it) | Node::Constant(it) => *it,
             Node::Cast(it) => value(it).cast(self.dtype),
             Node::Apply(op, arguments) => op.apply(&Vec::from_iter(arguments.iter().map(value))),

@@ -278,6 +278,11 @@ impl Index {
         }
     }
 
+    /// Its value, if that is the same for every thread.
+    pub fn constant(&self) -> Option<i64> {
+        self.terms.is_empty().then_some(self.offset)
+    }
+
     /// It without its constant.
     #[must_use]
     pub fn varying(&self) -> Self {
@@ -285,7 +290,7 @@ impl Index {
     }
 
     /// Whether all but its constant is a multiple of `step`.
-    pub(crate) fn moves_by(&self, step: i64) -> bool {
+    pub fn moves_by(&self, step: i64) -> bool {
         self.terms.iter().all(|it| it.1 % step == 0)
     }
 

@@ -1,7 +1,6 @@
 //! Running a body on the host, which is what it means.
 
-use crate::body::{Access, Body, Register, Step, Value};
-use crate::op::Op;
+use crate::body::{Access, Body, Lane, Product, Register, Step, Value};
 use crate::scalar::{DType, Scalar};
 
 /// Bytes, the first of which has the address `start`.
@@ -40,13 +39,30 @@ impl Bytes for Memory {
 pub fn interpret(body: &Body, row: u64, memory: &mut dyn Bytes) {
     let registers = Vec::from_iter(body.registers.iter().map(|&it| Scalar::new(it, 0)));
     let lanes = vec![registers; body.width as usize];
-    Threads { row, lanes, memory }.take(&body.steps, 0);
+    let staged = body.product().map_or(0, |it| it.inputs * it.depth);
+    let staged = vec![f64::NAN; staged as usize];
+    Threads {
+        row,
+        lanes,
+        staged,
+        memory,
+    }
+    .take(&body.steps, 0);
+}
+
+/// The sum of a product's terms, 16 at a time. A GPU's tensor cores drop more of the last bits.
+pub fn dot(depth: u64, term: impl Fn(u64) -> f64) -> Scalar {
+    let add = |sum: f32, first: u64| {
+        (first..first + 16).fold(f64::from(sum), |sum, at| sum + term(at)) as f32
+    };
+    (0..depth).step_by(16).fold(0.0, add).into()
 }
 
 struct Threads<'a> {
     row: u64,
     /// Each one's registers.
     lanes: Vec<Vec<Scalar>>,
+    staged: Vec<f64>,
     memory: &'a mut dyn Bytes,
 }
 
@@ -55,12 +71,6 @@ impl Threads<'_> {
         for step in steps {
             match step {
                 Step::Repeat(turns, steps) => (0..*turns).for_each(|turn| self.take(steps, turn)),
-                Step::Let(to, Value::SumOfLanes(of, tree)) => {
-                    for lanes in self.lanes.chunks_mut(tree.width() as usize) {
-                        let sum = tree.sum(&Vec::from_iter(lanes.iter().map(|it| it[*of])), add);
-                        lanes.iter_mut().for_each(|it| it[*to] = sum);
-                    }
-                }
                 _ => (0..self.lanes.len()).for_each(|lane| self.take_alone(step, lane, turn)),
             }
         }
@@ -69,15 +79,19 @@ impl Threads<'_> {
     fn take_alone(&mut self, step: &Step, lane: usize, turn: u64) {
         let (place, own) = (
             [self.row, lane as u64, turn].map(|it| it as i64),
-            &mut self.lanes[lane],
+            &self.lanes[lane],
         );
-        let address =
-            |it: &Access, dtype: DType| it.element.evaluate(place) as u64 * u64::from(dtype.size());
+        let address = |it: &Access, dtype: DType| {
+            let more = it
+                .lookup
+                .map_or(0, |(at, [stride, _])| own[at].bits * stride);
+            (it.element.evaluate(place) as u64 + more) * u64::from(dtype.size())
+        };
         let holds = |it: &Option<Register>| it.is_none_or(|it| own[it].is_true());
         match step {
             Step::Let(to, value) => {
                 let dtype = own[*to].dtype;
-                own[*to] = match value {
+                self.lanes[lane][*to] = match value {
                     Value::Load(it) => self.memory.read(address(it, dtype), dtype),
                     Value::Literal(it) | Value::Constant(it) => *it,
                     Value::Index(it) => it.evaluate(place).into(),
@@ -86,7 +100,7 @@ impl Threads<'_> {
                     }
                     Value::Cast(it) => own[*it].cast(dtype),
                     Value::Apply(op, all) => {
-                        op.apply(&Vec::from_iter(all.iter().map(|&it| own[it])))
+                        op.apply(&[0, 1, 2].map(|at| own[all[at.min(all.len() - 1)]])[..all.len()])
                     }
                     &Value::Select([condition, then, otherwise]) => {
                         own[if own[condition].is_true() {
@@ -96,11 +110,18 @@ impl Threads<'_> {
                         }]
                     }
                     Value::Fence(it) => own[*it],
-                    Value::SumOfLanes(..) => unreachable!("all lanes take that together"),
+                    &Value::OfLane(it, Lane { shift, keep, flip }) => {
+                        self.lanes
+                            [((lane as u32) << shift & keep ^ flip) as usize % self.lanes.len()][it]
+                    }
+                    Value::Product(it) => {
+                        self.product(it, address(&it.weights, it.dtype), lane as u64)
+                    }
                 };
             }
-            Step::Accumulate(sum, more, when) if holds(when) => {
-                own[*sum] = add(own[*sum], own[*more])
+            Step::Set(to, from) => self.lanes[lane][*to] = own[*from],
+            Step::Stage(at, it, when) if holds(when) => {
+                self.staged[at.evaluate(place) as usize] = own[*it].to_f64()
             }
             Step::Store(to, it, when) if holds(when) => {
                 self.memory.write(address(to, own[*it].dtype), own[*it])
@@ -108,8 +129,15 @@ impl Threads<'_> {
             _ => {}
         }
     }
-}
 
-fn add(a: Scalar, b: Scalar) -> Scalar {
-    Op::ADD.apply(&[a, b])
+    fn product(&self, it: &Product, weights: u64, lane: u64) -> Scalar {
+        let (input, column) = (lane / it.columns, lane % it.columns);
+        let term = |at: u64| {
+            let weight = self
+                .memory
+                .read(weights + 2 * (column * it.pitch + at), it.dtype);
+            self.staged[(input * it.depth + at) as usize] * weight.to_f64()
+        };
+        dot(if input < it.inputs { it.depth } else { 0 }, term)
+    }
 }

@@ -19,13 +19,16 @@ mod body;
 
 mod interpret;
 
+mod launch;
+
 mod render;
 
-pub use body::{Access, Body, Register, Step, Tree, Value};
+pub use body::{Access, Body, Lane, Product, Register, Step, Value};
 pub use formula::{Formula, Node};
 pub use index::{Index, Variable};
-pub use interpret::{Bytes, Memory, interpret};
+pub use interpret::{Bytes, Memory, dot, interpret};
+pub use launch::{Launch, PRELUDE, RenderedBody};
 pub use op::Op;
 pub use parse::{Binding, parse};
-pub use render::{Launch, PRELUDE, RenderedBody, render};
+pub use render::render;
 pub use scalar::{DType, Scalar};

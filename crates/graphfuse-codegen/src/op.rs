@@ -29,6 +29,8 @@ enum Kind {
     Test,
     /// CUDA's function of that name, which may differ from the host's in the last bits.
     Library,
+    /// The first or the second 64 bits of Philox 4x32-10, given its key and the upper and lower halves of its counter.
+    Philox(usize),
 }
 
 const fn exact(
@@ -65,6 +67,13 @@ const fn library(name: &'static str, arity: usize, on_floats: OnFloats) -> Row {
     }
 }
 
+const fn philox_half(name: &'static str, half: usize) -> Row {
+    Row {
+        kind: Kind::Philox(half),
+        ..exact(name, 3, None, None)
+    }
+}
+
 #[rustfmt::skip]
 static ROWS: &[Row] = &[
     exact("add", 2, Some(|a, b, _| a + b), Some(i64::wrapping_add)),
@@ -83,6 +92,11 @@ static ROWS: &[Row] = &[
     exact("shl", 2, None, Some(|a, b| a.wrapping_shl(b as u32))),
     exact("shr", 2, None, Some(|a, b| a.wrapping_shr(b as u32))),
     exact("power", 2, None, Some(power)),
+    // The first, which must lie below the second. Where the GPU fails an assertion, the host wraps.
+    exact("checked", 2, None, Some(i64::rem_euclid)),
+    exact("tf32", 1, Some(|a, _, _| tf32(a as f32).into()), None),
+    philox_half("philox_low", 0),
+    philox_half("philox_high", 1),
     test("eq", 2, |a, b, _| f64::from(a == b), |a, b| (a == b).into()),
     test("ne", 2, |a, b, _| f64::from(a != b), |a, b| (a != b).into()),
     test("lt", 2, |a, b, _| f64::from(a < b), |a, b| (a < b).into()),
@@ -106,6 +120,8 @@ static ROWS: &[Row] = &[
     library("hypot", 2, |a, b, _| a.hypot(b)),
     library("sin", 1, |a, _, _| a.sin()),
     library("cos", 1, |a, _, _| a.cos()),
+    library("__sin", 1, |a, _, _| a.sin()),
+    library("__cos", 1, |a, _, _| a.cos()),
     library("tan", 1, |a, _, _| a.tan()),
     library("asin", 1, |a, _, _| a.asin()),
     library("acos", 1, |a, _, _| a.acos()),
@@ -132,6 +148,31 @@ fn power(base: i64, exponent: i64) -> i64 {
             square.wrapping_mul(if exponent >> bit & 1 == 1 { base } else { 1 })
         }),
     }
+}
+
+/// Tensor cores drop the last 13 bits. With half of their range added, that rounds to the nearest.
+fn tf32(it: f32) -> f32 {
+    f32::from_bits(it.to_bits() + if it.is_finite() { 0x1000 } else { 0 })
+}
+
+fn philox([key, upper, lower]: [u64; 3]) -> [u64; 2] {
+    let halves = |it: u64| [it as u32, (it >> 32) as u32];
+    let ([mut a, mut b], [mut c, mut d], mut key) = (halves(lower), halves(upper), halves(key));
+    for _ in 0..10 {
+        let [first, second] = [(a, 0xd251_1f53), (c, 0xcd9e_8d57)]
+            .map(|(word, factor)| halves(u64::from(word) * factor));
+        (a, b, c, d) = (
+            second[1] ^ b ^ key[0],
+            second[0],
+            first[1] ^ d ^ key[1],
+            first[0],
+        );
+        key = [
+            key[0].wrapping_add(0x9e37_79b9),
+            key[1].wrapping_add(0xbb67_ae85),
+        ];
+    }
+    [(a, b), (c, d)].map(|(low, high)| u64::from(high) << 32 | u64::from(low))
 }
 
 fn erfinv(y: f64) -> f64 {
@@ -182,7 +223,7 @@ impl Op {
         let is_defined = if dtype.is_float() {
             row.on_floats.is_some()
         } else {
-            row.on_integers.is_some()
+            row.on_integers.is_some() || matches!(row.kind, Kind::Philox(_))
         };
         (is_defined && arguments == row.arity).then_some(if row.kind == Kind::Test {
             DType::Bool
@@ -192,8 +233,13 @@ impl Op {
     }
 
     /// Whether the host and every GPU give the same number.
-    pub(crate) fn is_exact(self) -> bool {
+    pub fn is_exact(self) -> bool {
         self.row().kind != Kind::Library
+    }
+
+    /// Whether it may fail an assertion, which ends the GPU's context.
+    pub fn may_fail(self) -> bool {
+        self.row().name == "checked"
     }
 
     /// About how many instructions it takes.
@@ -201,6 +247,7 @@ impl Op {
         match self.row().name {
             "pow" | "power" | "rem" | "lgamma" => 80,
             "div" => 10,
+            "philox_low" | "philox_high" => 30,
             _ if self.is_exact() => 1,
             _ => 20,
         }
@@ -255,6 +302,9 @@ impl Op {
             .result(arguments.len(), dtype)
             .expect("formulas are typed");
         let at = |at: usize| arguments[at.min(arguments.len() - 1)];
+        if let Kind::Philox(half) = row.kind {
+            return Scalar::new(result, philox([0, 1, 2].map(|it| at(it).bits))[half]);
+        }
         let [a, b, c] = [0, 1, 2].map(|it| at(it).to_f64());
         let wide: Scalar = match (row.on_floats, row.on_integers) {
             // Rounding twice could change a sum of three, but no result of two floats.
@@ -267,5 +317,26 @@ impl Op {
             }
         };
         wide.cast(result)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    /// The vectors that Random123 publishes.
+    #[test]
+    fn philox_gives_the_known_answers() {
+        assert_eq!(
+            super::philox([0; 3]),
+            [0xe169c58d_6627e8d5, 0x9b00dbd8_bc57ac4c]
+        );
+        let digits_of_pi = [
+            0x299f31d0_a4093822,
+            0x03707344_13198a2e,
+            0x85a308d3_243f6a88,
+        ];
+        assert_eq!(
+            super::philox(digits_of_pi),
+            [0x94fdcceb_d16cfe09, 0x24126ea1_5001e420]
+        );
     }
 }

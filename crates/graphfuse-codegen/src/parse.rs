@@ -6,13 +6,13 @@
 //! | text | meaning |
 //! |---|---|
 //! | `r(x)` | `x`, rounded to the call's common dtype |
-//! | `wide(x)`, `double(x)` | `x` in the type that the common dtype computes in, and as a double |
+//! | `wide(x)`, `float32(x)`, `double(x)` | `x` in the type that the common dtype computes in, and in those two |
 //! | `raw(a)` | an argument in its own type |
 //! | `given(a)`, `number(a)` | whether an argument is not `None`, and whether it is a number |
 //! | `float`, `bool`, `bits` | whether the common dtype is a float, whether it is bool, and its width |
 //! | `lowest`, `highest`, `inf`, `nan`, `position` | the common dtype's finite range, and the element's place |
 
-use crate::formula::{Formula, Node};
+use crate::formula::Formula;
 use crate::op::Op;
 use crate::scalar::{DType, Scalar};
 
@@ -80,8 +80,7 @@ struct Parser<'a> {
 }
 
 fn literal(value: impl Into<Scalar>) -> Option<Formula> {
-    let value = value.into();
-    Some(Formula::new(value.dtype, Node::Literal(value)))
+    Some(Formula::literal(value))
 }
 
 fn apply(name: &str, arguments: Vec<Option<Formula>>) -> Option<Formula> {
@@ -200,6 +199,7 @@ impl<'a> Parser<'a> {
         let to = match function {
             "r" => self.binding.common,
             "wide" => self.binding.common.computed_in(),
+            "float32" => DType::F32,
             "double" => DType::F64,
             _ => return apply(function, arguments),
         };
@@ -223,7 +223,7 @@ impl<'a> Parser<'a> {
             "bits" => literal(8 * i64::from(common.size())),
             "lowest" => literal(-highest),
             "highest" => literal(highest),
-            "position" => Some(Formula::new(DType::I64, Node::Position)),
+            "position" => Some(Formula::position(1, None)),
             _ => {
                 if let Ok(number) = word.parse::<f64>() {
                     return literal(number);

@@ -26,11 +26,49 @@ INLINE i64 hidden(i64 a) { asm("mov.b64 %0, %0;" : "+l"(a)); return a; }
 #define QUOTIENT(a, b) hidden(a) / hidden(b)
 #define REMAINDER(a, b) hidden(a) % hidden(b)
 
-INLINE void wait_for_earlier_kernels() {
+extern __shared__ __align__(16) u8 room[];
+
+template <int TRIGGER, int TRIGGER_BLOCKS> INLINE void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
+    if (TRIGGER == 1 && gridDim.x <= TRIGGER_BLOCKS) asm volatile("griddepcontrol.launch_dependents;");
     asm volatile("griddepcontrol.wait;" ::: "memory");
+    if (TRIGGER == 2 && gridDim.x <= TRIGGER_BLOCKS) asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
+
+static __device__ __noinline__ void fail_an_assertion() { assert(!"an index or a probability is out of range"); }
+
+#if __CUDA_ARCH__ >= 800
+// The second level of cache is coherent, so this is right even while an earlier kernel writes there.
+INLINE void prefetch_line(const void *from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+INLINE void start_copy(void *to, const void *from) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"((u32)__cvta_generic_to_shared(to)), "l"(from) : "memory");
+}
+INLINE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// One warp multiplies the inputs by eight columns of weights. `sums` has 16 rows, which are COLUMNS apart.
+template <bool IS_BFLOAT, int INPUTS, int COLUMNS, int DEPTH>
+INLINE void multiply_in_warp(const u16 *inputs, const u16 *weights, f32 *sums) {
+    const u32 lane = threadIdx.x % 32;
+    const u32 left = __cvta_generic_to_shared(inputs + lane % 16 % INPUTS * (DEPTH + 8) + lane / 16 * 8);
+    const u32 right = __cvta_generic_to_shared(weights + lane % 8 * (DEPTH + 8) + lane / 8 % 2 * 8);
+    f32 c[4] = {};
+#pragma unroll 18
+    for (u32 at = 0; at < 2 * DEPTH; at += 32) {
+        u32 a[4], b[2];
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3]) : "r"(left + at) : "memory");
+        asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];" : "=r"(b[0]), "=r"(b[1]) : "r"(right + at) : "memory");
+#define MULTIPLY(T)                                                                                                       \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." T "." T ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+        if (IS_BFLOAT) MULTIPLY("bf16"); else MULTIPLY("f16");
+    }
+    for (int at = 0; at < 4; at++) sums[(lane / 4 + at / 2 * 8) * COLUMNS + lane % 4 * 2 + at % 2] = c[at];
+}
+#define HAS_TILES
+#endif
+
 // The compiler would do these on a float's bits if it had just been an integer, and a NaN would come out otherwise.
 INLINE f32 op_neg(f32 a) { asm("neg.f32 %0, %0;" : "+f"(a)); return a; }
 INLINE f32 op_abs(f32 a) { asm("abs.f32 %0, %0;" : "+f"(a)); return a; }
@@ -126,37 +164,52 @@ template <class T> INLINE bool op_le(T a, T b) { return a <= b; }
 template <class T, int N> struct alignas(sizeof(T) * N) Vector { T at[N]; };
 template <int N> struct Words { u64 at[N]; };
 
-// Adds the upper half of N values to the lower, until one is left.
-template <class T, int N> INLINE T halved(const T *first, int step) {
-    T values[N];
-#pragma unroll
-    for (int i = 0; i < N; i++) values[i] = first[i * step];
-#pragma unroll
-    for (int half = N / 2; half; half /= 2)
-#pragma unroll
-        for (int i = 0; i < half; i++) values[i] = op_add(values[i], values[i + half]);
-    return values[0];
+template <class T> INLINE T op_checked(T a, T count) {
+    if (a >= 0 && a < count) return a;
+    fail_an_assertion();
+    return 0;
 }
 
-// Every thread of the block must call it.
-template <class T, int ACROSS, int DOWN> INLINE T sum_of_lanes(T value) {
-    const int IN_WARP = ACROSS < 32 ? ACROSS : 32;
-    __shared__ T lanes[ACROSS * DOWN > 32 ? 512 : 1];
-    const u32 thread = threadIdx.x;
-    if (ACROSS > 32) {
-        __syncthreads();
-        lanes[thread] = value;
-        __syncthreads();
-        value = halved<T, ACROSS / IN_WARP>(lanes + thread / ACROSS * ACROSS + thread % 32, 32);
-    }
+INLINE f32 op_tf32(f32 a) { return __uint_as_float(__float_as_uint(a) + (fabsf(a) <= 3.4028235e38f ? 0x1000 : 0)); }
+
+INLINE Vector<u64, 2> philox(u64 key, u64 upper, u64 lower) {
+    u32 a = lower, b = lower >> 32, c = upper, d = upper >> 32, low = key, high = key >> 32;
 #pragma unroll
-    for (int half = IN_WARP / 2; half; half /= 2) value = op_add(value, __shfl_down_sync(~0u, value, half, IN_WARP));
-    value = __shfl_sync(~0u, value, 0, IN_WARP);
-    if (DOWN > 1) {
-        __syncthreads();
-        lanes[thread] = value;
-        __syncthreads();
-        value = halved<T, DOWN>(lanes + thread / (ACROSS * DOWN) * (ACROSS * DOWN), ACROSS);
+    for (int round = 0; round < 10; round++, low += 0x9e3779b9, high += 0xbb67ae85) {
+        const u64 first = (u64)a * 0xd2511f53u, second = (u64)c * 0xcd9e8d57u;
+        a = (u32)(second >> 32) ^ b ^ low, b = second, c = (u32)(first >> 32) ^ d ^ high, d = first;
     }
-    return value;
+    return {{(u64)b << 32 | a, (u64)d << 32 | c}};
 }
+INLINE i64 op_philox_low(i64 key, i64 upper, i64 lower) { return philox(key, upper, lower).at[0]; }
+INLINE i64 op_philox_high(i64 key, i64 upper, i64 lower) { return philox(key, upper, lower).at[1]; }
+
+#ifdef HAS_TILES
+// Shared memory has the inputs, the weights and the sums. With their padding, eight rows lie in different banks.
+template <bool IS_BFLOAT, int INPUTS, int COLUMNS, int DEPTH> struct Tile {
+    static const u32 THREADS = 256, PITCH = DEPTH + 8;
+    INLINE u16 *weights() { return (u16 *)room + INPUTS * PITCH; }
+
+    INLINE void prefetch(const u16 *from, u64 pitch) {
+        const u32 LINES = (DEPTH + 63) / 64;
+        for (u32 at = threadIdx.x; at < COLUMNS * LINES; at += THREADS) prefetch_line(from + at / LINES * pitch + at % LINES * 64);
+    }
+
+    INLINE void fetch(const u16 *from, u64 pitch) {
+        const u32 RUNS = DEPTH / 8, EACH = THREADS / COLUMNS, column = threadIdx.x / EACH;
+#pragma unroll 8
+        for (u32 at = threadIdx.x % EACH; at < RUNS; at += EACH) start_copy(weights() + column * PITCH + at * 8, from + column * pitch + at * 8);
+    }
+
+    // Every thread of the block must call it.
+    INLINE f32 multiply() {
+        f32 *const sums = (f32 *)(weights() + COLUMNS * PITCH);
+        const u32 column = threadIdx.x / 32 * 8;
+        finish_copies();
+        __syncthreads();
+        if (column < COLUMNS) multiply_in_warp<IS_BFLOAT, INPUTS, COLUMNS, DEPTH>((u16 *)room, weights() + column * PITCH, sums + column);
+        __syncthreads();
+        return sums[threadIdx.x % (INPUTS * COLUMNS)];
+    }
+};
+#endif

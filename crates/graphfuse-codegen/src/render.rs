@@ -5,12 +5,11 @@
 use std::collections::HashMap;
 use std::fmt::Write;
 
-use crate::body::{Access, Body, Register, Step, Value};
+use crate::body::{Access, Body, Lane, Product, Register, Step, Value};
 use crate::index::Index;
+use crate::launch::{Launch, RenderedBody};
 use crate::scalar::DType;
 
-/// What must come before the kernels in a program.
-pub const PRELUDE: &str = include_str!("prelude.cuh");
 /// The widest load or store.
 const VECTOR_BYTES: u64 = 16;
 /// The elements that a thread has asked for at once, in a loop.
@@ -18,107 +17,19 @@ const LOADS_IN_FLIGHT: usize = 96;
 const STEPS_UNROLLED: usize = 800;
 const LEAST_THREADS: u32 = 128;
 
-/// One body's code, and the words of the kernel's argument that it reads.
-#[derive(Clone, Debug, PartialEq)]
-pub struct RenderedBody {
-    code: String,
-    words: Vec<u64>,
-    threads: u64,
-    /// The threads that a block must have.
-    pub block: u32,
-}
-
-/// A kernel and how to launch it.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Launch {
-    /// All of its definition after its name. It waits for the kernel before it, where a GPU can.
-    pub code: String,
-    /// The blocks in its grid.
-    pub blocks: u32,
-    /// The threads in a block.
-    pub threads: u32,
-    /// Its one argument.
-    pub words: Vec<u64>,
-}
-
-impl Launch {
-    /// What every kernel's symbol begins with.
-    pub const NAME: &str = "graphfuse_generated";
-    /// The most words that every driver takes as a kernel's argument.
-    pub const MOST_WORDS: usize = 512;
-
-    /// Runs the bodies side by side. They must have one size of block.
-    pub fn new(bodies: &[&RenderedBody]) -> Self {
-        let (threads, mut cases) = (
-            bodies[0].block,
-            Vec::from_iter(bodies.iter().map(|it| &it.code)),
-        );
-        cases.sort_unstable();
-        cases.dedup();
-        // A body's head has its first block, its case, and the place of its words. One more ends the last.
-        let (mut heads, mut words, mut blocks) = (Vec::new(), Vec::new(), 0);
-        for body in bodies {
-            let case = cases.binary_search(&&body.code).expect("it is one of them") as u64;
-            heads.push(blocks | case << 32 | ((bodies.len() + 1 + words.len()) as u64) << 48);
-            words.extend(&body.words);
-            blocks += body.threads.div_ceil(threads.into());
-        }
-        let mut code = String::new();
-        if let [only] = bodies {
-            _ = writeln!(
-                code,
-                "const u64 *w = words.at;\nconst u32 block = blockIdx.x;\n{}",
-                only.code
-            );
-        } else {
-            words = [heads, vec![blocks], words].concat();
-            code += "u32 at = 0;\nwhile ((u32)words.at[at + 1] <= blockIdx.x) at++;\nconst u64 head = words.at[at];\n";
-            code += "const u64 *w = words.at + (head >> 48);\nconst u32 block = blockIdx.x - (u32)head;\nswitch ((u16)(head >> 32)) {\n";
-            for (case, text) in cases.iter().enumerate() {
-                _ = writeln!(code, "case {case}: {{\n{text}return;\n}}");
-            }
-            code += "}\n";
-            words.resize(words.len().next_power_of_two(), 0);
-        }
-        let code = format!(
-            "(const IN_PLACE Words<{}> words) {{\n{code}}}\n",
-            words.len()
-        );
-        Self {
-            code,
-            blocks: blocks as u32,
-            threads,
-            words,
-        }
-    }
-
-    /// Its kernel's whole definition.
-    pub fn definition(&self, symbol: &str) -> String {
-        format!(
-            "extern \"C\" __global__ void __launch_bounds__({}) {symbol}{}",
-            self.threads, self.code
-        )
-    }
-}
-
-impl RenderedBody {
-    /// The words that it takes in a launch of several.
-    pub fn words(&self) -> usize {
-        self.words.len() + 1
-    }
-}
-
 /// Renders a body for blocks of at least `least_block` threads.
 pub fn render(body: &Body, least_block: u32) -> RenderedBody {
-    let (block, threads) = (
-        body.width.max(least_block).max(LEAST_THREADS),
-        body.rows * u64::from(body.width),
-    );
-    let mut is_narrow = threads < i32::MAX as u64;
+    let (width, together) = (body.width, body.width * body.interleaved);
+    let (block, threads) = (together.max(least_block).max(LEAST_THREADS), body.threads());
+    let (mut is_narrow, mut scratch_bytes) = (threads < i32::MAX as u64, 0);
     body.each(|step, _| match step {
         Step::Let(_, Value::Index(it) | Value::Within(it, _)) => is_narrow &= it.is_narrow(),
-        Step::Let(_, Value::Load(it)) | Step::Store(it, ..) => {
-            is_narrow &= it.element.varying().is_narrow()
+        Step::Let(at, Value::Load(it)) | Step::Store(it, at, _) => {
+            is_narrow &= it.element.varying().is_narrow();
+            let last =
+                it.element.range().1 as u64 + it.lookup.map_or(0, |it| it.1[0] * (it.1[1] - 1));
+            let end = (last + 1) * u64::from(body.registers[*at].size());
+            scratch_bytes = scratch_bytes.max(end.saturating_sub(Launch::SCRATCH));
         }
         _ => {}
     });
@@ -130,41 +41,87 @@ pub fn render(body: &Body, least_block: u32) -> RenderedBody {
     // The first word has the rows, and above them a zero.
     let mut writer = Writer {
         body,
+        block,
         suffix,
         code: String::new(),
         words: vec![body.rows],
         places: HashMap::new(),
         vectors: 0,
         early: None,
+        shared: HashMap::new(),
+        shared_bytes: body.product().map_or(0, |it| {
+            Product::shared_bytes_for(it.inputs, it.columns, it.depth) as u32
+        }),
     };
     let code = &mut writer.code;
     _ = writeln!(
         code,
         "const {index} thread = ({index})block * {block} + threadIdx.x, rows = w[0];"
     );
-    *code += "const u32 zero = (w[0] >> 56) * 0x01010101;\nwait_for_earlier_kernels();\n";
-    _ = match body.width {
-        1 => writeln!(
+    *code += "const u32 zero = (w[0] >> 56) * 0x01010101;\n";
+    let rows = body.interleaved;
+    _ = match width {
+        1 => writeln!(code, "const {index} row = thread;"),
+        // A thread beyond the last row still takes part in the block's barriers.
+        _ => writeln!(
             code,
-            "const {index} row = thread;\nif (row >= rows) return;"
-        ),
-        // A thread beyond the last row still takes part in the block's sums.
-        width => writeln!(
-            code,
-            "const bool is_live = thread / {width} < rows;\nconst {index} row = is_live ? thread / {width} : rows - 1, lane = thread % {width};"
+            "const {index} own = thread / {together} * {rows} + thread % {rows}, lane = thread / {rows} % {width};\n\
+             const bool is_live = own < rows;\nconst {index} row = is_live ? own : rows - 1;"
         ),
     };
-    writer.steps(&body.steps, index);
+    let tile = body.product().map(|it| (tile_of(it), writer.weights(it)));
+    let code = &mut writer.code;
+    if let Some((tile, weights)) = &tile {
+        _ = writeln!(code, "{tile}::prefetch({weights});");
+    }
+    let knob = |name: &str, or: &str| std::env::var(name).unwrap_or(or.into());
+    let early = knob("GF_EARLY", "0") == "1";
+    if let (Some((tile, weights)), true) = (&tile, early) {
+        _ = writeln!(code, "{tile}::fetch({weights});");
+    }
+    _ = writeln!(
+        code,
+        "wait_for_earlier_kernels<{}, {}>();",
+        knob("GF_TRIGGER", "2"),
+        knob("GF_BLOCKS", "512")
+    );
+    if width == 1 {
+        *code += "if (row >= rows) return;\n";
+    }
+    if let (Some((tile, weights)), false) = (&tile, early) {
+        _ = writeln!(code, "{tile}::fetch({weights});");
+    }
+    // The compiler moves no load above a barrier, where it would be under way during the wait.
+    let is_early = |it: &&Step| {
+        width > 1 && matches!(it, Step::Let(_, Value::Load(it)) if it.lookup.is_none())
+    };
+    let (early, late): (Vec<_>, Vec<_>) = body.steps.iter().partition(is_early);
+    writer.steps(&[early, late].concat(), index);
+    let in_scratch = writer.places.iter().filter(|it| *it.0 >= Launch::SCRATCH);
+    let mut in_scratch = Vec::from_iter(in_scratch.map(|it| *it.1));
+    in_scratch.sort_unstable();
     RenderedBody {
         code: writer.code,
         words: writer.words,
+        in_scratch,
+        scratch_bytes,
+        shared_bytes: writer.shared_bytes,
         threads,
         block,
     }
 }
 
+fn tile_of(it: &Product) -> String {
+    let is_bfloat = it.dtype == DType::BF16;
+    format!(
+        "Tile<{is_bfloat}, {}, {}, {}>",
+        it.inputs, it.columns, it.depth
+    )
+}
+
 struct Writer<'a> {
     body: &'a Body,
+    block: u32,
     suffix: &'a str,
     code: String,
     words: Vec<u64>,
@@ -173,6 +130,9 @@ struct Writer<'a> {
     vectors: usize,
     /// Within a loop: the arrays that its loads go to, and those loads.
     early: Option<[String; 2]>,
+    /// Where shared memory has the registers that other warps read.
+    shared: HashMap<Register, u32>,
+    shared_bytes: u32,
 }
 
 /// An access, as an aligned pointer, a part that varies, and a constant.
@@ -181,6 +141,7 @@ struct Place {
     pointer: u64,
     dtype: DType,
     varying: Index,
+    lookup: Option<(Register, u64)>,
     offset: i64,
 }
 
@@ -190,54 +151,141 @@ impl Writer<'_> {
             access.tensor / VECTOR_BYTES * VECTOR_BYTES,
             self.body.registers[register],
         );
-        let offset = access.element.offset - (pointer / u64::from(dtype.size())) as i64;
         Place {
             pointer,
             dtype,
             varying: access.element.varying(),
-            offset,
+            lookup: access.lookup.map(|it| (it.0, it.1[0])),
+            offset: access.element.offset - (pointer / u64::from(dtype.size())) as i64,
         }
     }
 
-    fn steps(&mut self, steps: &[Step], index: &str) {
+    /// Where a product's inputs go, as if that were memory at address 0.
+    fn staged(&self, at: &Index, register: Register) -> Place {
+        let depth = self
+            .body
+            .product()
+            .expect("only a product has inputs")
+            .depth;
+        self.place(
+            &Access::new(at.clone().plus(&at.quotient(depth), 8), 0),
+            register,
+        )
+    }
+
+    /// The place, the register and the condition, if the step writes memory.
+    fn written(&self, step: &Step) -> Option<(Place, Register, Option<Register>)> {
+        match step {
+            Step::Store(to, it, when) => Some((self.place(to, *it), *it, *when)),
+            Step::Stage(at, it, when) => Some((self.staged(at, *it), *it, *when)),
+            _ => None,
+        }
+    }
+
+    fn word(&mut self, pointer: u64) -> usize {
+        *self.places.entry(pointer).or_insert_with(|| {
+            self.words.push(pointer);
+            self.words.len() - 1
+        })
+    }
+
+    fn weights(&mut self, it: &Product) -> String {
+        let Access {
+            element, tensor, ..
+        } = &it.weights;
+        let first = element.clone().shifted(-(*tensor as i64 / 2)).c_text("ull");
+        format!(
+            "(const u16 *)w[{}] + {first}, {}ull",
+            self.word(*tensor),
+            it.pitch
+        )
+    }
+
+    fn steps(&mut self, steps: &[&Step], index: &str) {
         let (mut loads, mut stores) = (HashMap::new(), HashMap::new());
         for step in steps {
             if let Step::Let(to, Value::Load(it)) = step {
                 loads.insert(self.place(it, *to), *to);
             }
         }
+        let mut last_condition = None;
         for (at, step) in steps.iter().enumerate() {
+            if let Some((place, _, when)) = self.written(step) {
+                // Only neighbours with one condition share a vector, since a store may not pass one that it overwrites.
+                if last_condition.replace(when) != Some(when) {
+                    let run = steps[at..]
+                        .iter()
+                        .map_while(|it| self.written(it).filter(|it| it.2 == when));
+                    stores.extend(run.map(|it| (it.0, it.1)));
+                }
+                self.store(&place, when, &mut stores);
+                continue;
+            }
+            last_condition = None;
             match step {
                 Step::Let(to, Value::Load(it)) => self.load(&self.place(it, *to), &mut loads),
                 Step::Let(to, value) => {
+                    self.share(&steps[at..]);
                     let (dtype, value) =
                         (self.body.registers[*to].c_type(), self.value(*to, value));
                     _ = writeln!(self.code, "{dtype} r{to} = {value};");
                 }
-                Step::Accumulate(sum, more, None) => {
-                    _ = writeln!(self.code, "r{sum} = op_add(r{sum}, r{more});")
-                }
-                Step::Accumulate(sum, more, Some(when)) => {
-                    _ = writeln!(
-                        self.code,
-                        "r{sum} = r{when} ? op_add(r{sum}, r{more}) : r{sum};"
-                    );
-                }
-                Step::Store(to, it, when) => {
-                    // Only neighbours with one condition share a vector, since a store may not pass one that it overwrites.
-                    if !matches!(steps[..at].last(), Some(Step::Store(.., earlier)) if earlier == when)
-                    {
-                        stores.extend(steps[at..].iter().map_while(|step| match step {
-                            Step::Store(to, it, own) if own == when => {
-                                Some((self.place(to, *it), *it))
-                            }
-                            _ => None,
-                        }));
-                    }
-                    self.store(&self.place(to, *it), *when, &mut stores);
-                }
+                Step::Set(to, from) => _ = writeln!(self.code, "r{to} = r{from};"),
                 Step::Repeat(turns, steps) => self.repeat(*turns, steps, index),
+                Step::Store(..) | Step::Stage(..) => unreachable!("those write memory"),
             }
+        }
+    }
+
+    /// The bits of a thread's number that its lane has, and those of them in which the other thread's may differ.
+    fn lane_bits(&self, lane: Lane) -> [u32; 2] {
+        let (all, step) = (self.body.width - 1, self.body.interleaved);
+        let changed = if lane.shift > 0 {
+            all
+        } else {
+            (!lane.keep | lane.flip) & all
+        };
+        [all * step, changed * step]
+    }
+
+    /// Puts into shared memory all that the first steps ask of other warps, so that one barrier serves them.
+    fn share(&mut self, steps: &[&Step]) {
+        let before = self.shared_bytes;
+        for step in steps {
+            let &&Step::Let(_, Value::OfLane(it, lane)) = step else {
+                break;
+            };
+            if self.lane_bits(lane)[1] >= 32 && !self.shared.contains_key(&it) {
+                let (dtype, at) = (self.body.registers[it], self.shared_bytes);
+                _ = writeln!(
+                    self.code,
+                    "(({} *)(room + {at}))[threadIdx.x] = r{it};",
+                    dtype.c_type()
+                );
+                self.shared.insert(it, at);
+                self.shared_bytes += self.block * u32::from(dtype.size());
+            }
+        }
+        if self.shared_bytes > before {
+            self.code += "__syncthreads();\n";
+        }
+    }
+
+    fn of_lane(&self, it: Register, lane: Lane) -> String {
+        let ([all, changed], step) = (self.lane_bits(lane), self.body.interleaved);
+        let [keep, flip] = [lane.keep, lane.flip].map(|it| it.wrapping_mul(step) & all);
+        let thread = format!(
+            "(threadIdx.x & {}u | threadIdx.x << {} & {keep}) ^ {flip}",
+            !all, lane.shift
+        );
+        match changed {
+            ..32 if keep == all => format!("__shfl_xor_sync(~0u, r{it}, {flip})"),
+            ..32 => format!("__shfl_sync(~0u, r{it}, {thread})"),
+            _ => format!(
+                "(({} *)(room + {}))[{thread}]",
+                self.body.registers[it].c_type(),
+                self.shared[&it]
+            ),
         }
     }
 
@@ -249,7 +297,7 @@ impl Writer<'_> {
         let together = turns.div_ceil(turns.div_ceil(together.clamp(1, 16) as u64));
         let before = std::mem::take(&mut self.code);
         self.early = Some(Default::default());
-        self.steps(steps, index);
+        self.steps(&Vec::from_iter(steps), index);
         let (work, [arrays, loads]) = (
             std::mem::replace(&mut self.code, before),
             self.early.take().unwrap_or_default(),
@@ -285,12 +333,18 @@ impl Writer<'_> {
                 ..place.clone()
             }))
         };
-        let mut runs = widths.filter(|&it| place.varying.moves_by(it)).map(run);
+        let stride = place.lookup.map_or(0, |it| it.1 as i64);
+        let mut runs = widths
+            .filter(|&it| place.varying.moves_by(it) && stride % it == 0)
+            .map(run);
         let run = runs.find(|it| it.iter().all(|it| left.contains_key(it)))?;
         let registers = Vec::from_iter(run.iter().filter_map(|it| left.remove(it)));
-        let word = *self.places.entry(place.pointer).or_insert_with(|| {
-            self.words.push(place.pointer);
-            self.words.len() - 1
+        let pointer = match place.pointer {
+            0 => "room".into(),
+            address => format!("w[{}]", self.word(address)),
+        };
+        let lookup = place.lookup.map_or(String::new(), |(at, stride)| {
+            format!(" + r{at} * {stride}ll")
         });
         let (dtype, varying) = (place.dtype.c_type(), place.varying.c_text(self.suffix));
         let (vector, first) = (format!("Vector<{dtype}, {}>", run.len()), run[0].offset);
@@ -301,7 +355,7 @@ impl Writer<'_> {
             ""
         };
         Some((
-            format!("*({vector} *)(({dtype} *)w[{word}] + {signed}{varying} + {first})"),
+            format!("*({vector} *)(({dtype} *){pointer}{lookup} + {signed}{varying} + {first})"),
             vector,
             registers,
         ))
@@ -314,12 +368,12 @@ impl Writer<'_> {
         self.vectors += 1;
         let name = self.vectors;
         _ = match &mut self.early {
-            Some([arrays, loads]) => {
+            Some([arrays, loads]) if place.lookup.is_none() => {
                 _ = writeln!(arrays, "{vector} early{name}[TOGETHER];");
                 _ = writeln!(loads, "early{name}[at] = {memory};");
                 writeln!(self.code, "const {vector} v{name} = early{name}[at];")
             }
-            None => writeln!(self.code, "const {vector} v{name} = {memory};"),
+            _ => writeln!(self.code, "const {vector} v{name} = {memory};"),
         };
         for (at, register) in registers.into_iter().enumerate() {
             _ = writeln!(
@@ -370,10 +424,8 @@ impl Writer<'_> {
                 format!("r{condition} ? r{then} : r{otherwise}")
             }
             Value::Fence(it) => format!("fence(r{it}, zero)"),
-            Value::SumOfLanes(it, tree) => format!(
-                "sum_of_lanes<{dtype}, {}, {}>(r{it})",
-                tree.across, tree.down
-            ),
+            Value::OfLane(it, lane) => self.of_lane(*it, *lane),
+            Value::Product(it) => format!("{}::multiply()", tile_of(it)),
         }
     }
 }
@@ -386,6 +438,7 @@ fn named(registers: &[Register]) -> Vec<String> {
 fn cast(from: DType, to: DType, it: Register) -> String {
     use DType::*;
     match (from, to) {
+        _ if from == to => format!("r{it}"),
         (F16 | BF16, _) => format!("from_{}(r{it})", from.name()),
         (_, F16 | BF16) => format!("to_{}(r{it})", to.name()),
         (Bool, _) | (_, Bool) => format!("r{it} != 0"),

@@ -1,6 +1,6 @@
 //! Which operators have formulas, and trying those on the host.
 
-use graphfuse_codegen::{Memory, Tree};
+use graphfuse_codegen::Memory;
 use graphfuse_plan::fuse;
 use pyo3::prelude::*;
 
@@ -20,11 +20,8 @@ impl Sample {
     /// Those that a call's formula depends on. There are none if it has no formula.
     #[staticmethod]
     fn of(call: PyCall<'_>) -> PyResult<Vec<Self>> {
-        let tree = Some(Tree {
-            across: 32,
-            down: 1,
-        });
-        let parts = fuse::Sample::of(&read_call(call)?, &[], tree).unwrap_or_default();
+        let nodes = |it: &_| Some(fuse::Nodes::assumed(it));
+        let parts = fuse::Sample::of(&read_call(call)?, nodes).unwrap_or_default();
         Ok(parts.into_iter().map(|it| Self(it.1)).collect())
     }
 
@@ -43,11 +40,12 @@ impl Sample {
                 start: 0,
                 bytes: self.0.memory_before(&statements, 0, left),
             };
+            memory.bytes.resize(self.0.bytes_with_scratch() as usize, 0);
             for body in statements.iter().filter_map(fuse::body_alone) {
                 (0..body.rows)
                     .for_each(|row| graphfuse_codegen::interpret(&body, row, &mut memory));
             }
-            memory.bytes
+            memory.bytes[..left.len()].to_vec()
         };
         self.0.formulas(0).into_iter().map(run).collect()
     }

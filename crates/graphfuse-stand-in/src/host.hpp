@@ -3,6 +3,7 @@
 #include <ucontext.h>
 
 #include <cmath>
+#include <cstdlib>
 #include <cstring>
 #include <vector>
 
@@ -12,6 +13,9 @@
 #define __global__
 #define __launch_bounds__(threads)
 #define __shared__ static
+#define __sinf sinf
+#define __cosf cosf
+#define HAS_TILES
 #define IN_PLACE
 #define QUOTIENT(a, b) b == 0 ? -1 : b == -1 ? op_neg(a) : a / b
 #define REMAINDER(a, b) b == 0 ? -1 : b == -1 ? 0 : a % b
@@ -56,20 +60,36 @@ inline float fence(float a, unsigned) { return a; }
 inline double fence(double a, unsigned) { return a; }
 inline float from_float16(unsigned short a) { return bits_as<_Float16>(a); }
 inline unsigned short to_float16(float a) { return bits_as<unsigned short>(_Float16(a)); }
-inline void wait_for_earlier_kernels() {}
+template <int, int> inline void wait_for_earlier_kernels() {}
 inline void __syncthreads() { swapcontext(&coroutines[threadIdx.x], &scheduler); }
 
-template <class T> T __shfl_sync(unsigned, T value, unsigned lane, unsigned width) {
+template <class T> T __shfl_sync(unsigned, T value, unsigned lane) {
     static T values[512];
     values[threadIdx.x] = value;
     __syncthreads();
-    value = values[threadIdx.x / width * width + lane];
+    value = values[threadIdx.x / 32 * 32 + lane % 32];
     __syncthreads();
     return value;
 }
-template <class T> T __shfl_down_sync(unsigned mask, T value, unsigned by, unsigned width) {
-    const unsigned lane = threadIdx.x % width;
-    return __shfl_sync(mask, value, lane + by < width ? lane + by : lane, width);
+template <class T> T __shfl_xor_sync(unsigned mask, T value, unsigned flip) { return __shfl_sync(mask, value, threadIdx.x ^ flip); }
+
+alignas(16) static unsigned char room[99 << 10];
+inline void fail_an_assertion() { abort(); }
+inline void prefetch_line(const void *) {}
+inline void start_copy(void *to, const void *from) { memcpy(to, from, 16); }
+inline void finish_copies() {}
+
+template <bool IS_BFLOAT, int INPUTS, int COLUMNS, int DEPTH>
+void multiply_in_warp(const unsigned short *inputs, const unsigned short *weights, float *sums) {
+    const auto value = [](unsigned short it) -> double { return IS_BFLOAT ? bits_as<float>(unsigned(it) << 16) : from_float16(it); };
+    for (unsigned at = threadIdx.x % 32; at < INPUTS * 8; at += 32) {
+        double sum = 0;
+        for (int term = 0; term < DEPTH; term++) {
+            sum += value(inputs[at / 8 * (DEPTH + 8) + term]) * value(weights[at % 8 * (DEPTH + 8) + term]);
+            if (term % 16 == 15) sum = float(sum);
+        }
+        sums[at / 8 * COLUMNS + at % 8] = sum;
+    }
 }
 
 // The last block and the last thread run first.

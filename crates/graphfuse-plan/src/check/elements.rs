@@ -6,13 +6,18 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use graphfuse_codegen::{Body, Bytes, DType, Formula, Op, Scalar, Step, interpret};
+use graphfuse_codegen::{Body, Bytes, DType, Scalar, Step, dot, interpret};
+use smallvec::SmallVec;
 
+use super::reduction::reduce;
 use crate::View;
-use crate::ir::statement::{Statement, SumOrder, Unit};
+use crate::ir::statement::{Form, Lookup, Statement, Unit};
 
 /// The most threads of a body that are run, though never less than a row.
 const THREADS: u64 = 12;
+/// About the most results of a row that are compared, and of a product's tile, each of which is a long sum.
+const RESULTS: usize = 512;
+const SUMS: usize = 3;
 
 pub(super) struct Elements<'a> {
     units: &'a [Unit],
@@ -23,14 +28,14 @@ pub(super) struct Elements<'a> {
 }
 
 /// The coordinates of the element of `view` that has the byte at `address`.
-fn coordinates(view: &View, address: u64) -> Option<Vec<u64>> {
+fn coordinates(view: &View, address: u64) -> Option<SmallVec<[u64; 6]>> {
     let mut rest = address.checked_sub(view.start)? / u64::from(view.item_size);
-    let (mut found, mut axes) = (
-        vec![0; view.shape.len()],
-        Vec::from_iter(0..view.shape.len()),
+    let mut found = SmallVec::from_elem(0, view.shape.len());
+    let mut axes = SmallVec::<[usize; 6]>::from_iter(
+        (0..view.shape.len()).filter(|&axis| view.shape[axis] > 1),
     );
-    axes.sort_by_key(|&axis| std::cmp::Reverse(view.strides[axis]));
-    for axis in axes.into_iter().filter(|&axis| view.shape[axis] > 1) {
+    axes.sort_unstable_by_key(|&axis| std::cmp::Reverse(view.strides[axis]));
+    for axis in axes {
         (found[axis], rest) = (rest / view.strides[axis], rest % view.strides[axis]);
         (found[axis] < view.shape[axis]).then_some(())?;
     }
@@ -105,11 +110,16 @@ impl<'a> Elements<'a> {
             });
         }
         let views = Vec::from_iter(stored.iter().map(|&it| &self.units[it].writes[0].view));
-        let last = views
-            .iter()
-            .enumerate()
-            .filter(|(at, it)| !views[at + 1..].iter().any(|later| later.overlaps(it)));
-        stores >= last.map(|it| it.1.numel()).sum()
+        let last = (0..views.len()).filter(|&at| {
+            !views[at + 1..]
+                .iter()
+                .any(|later| later.overlaps(views[at]))
+        });
+        stores
+            >= last
+                .filter_map(|at| self.units[stored[at]].statement.as_ref())
+                .map(|it| it.out.view.numel())
+                .sum()
     }
 
     /// Whether some rows of a body, in the launch that has this turn, store the right values and keep to their own.
@@ -124,8 +134,9 @@ impl<'a> Elements<'a> {
                 elements: self,
                 turn,
                 loaded: RefCell::default(),
-                left: HashMap::new(),
+                left: BTreeMap::new(),
                 known: RefCell::default(),
+                reduced: RefCell::default(),
             };
             interpret(body, row, &mut run);
             let writer = |address: u64| {
@@ -133,15 +144,20 @@ impl<'a> Elements<'a> {
                     .next()
             };
             let is_right = |(&address, &value): (&u64, &Scalar)| {
-                let expected = writer(address).map(|it| run.result(it, address));
-                expected.is_some_and(|it| {
-                    it == value || it.to_f64().is_nan() && value.to_f64().is_nan()
-                })
+                let expected = writer(address).map_or(Vec::new(), |it| run.results(it, address));
+                expected
+                    .iter()
+                    .any(|it| *it == value || it.to_f64().is_nan() && value.to_f64().is_nan())
             };
             // A thread beyond the end loads its neighbour's elements, and stores nothing.
             let is_own =
                 |address: &u64| run.left.contains_key(address) || writer(*address).is_none();
-            run.left.iter().all(is_right)
+            let every = run.left.len().div_ceil(if body.product().is_some() {
+                SUMS
+            } else {
+                RESULTS
+            });
+            run.left.iter().rev().step_by(every | 1).all(is_right)
                 && (run.left.is_empty()
                     || run.loaded.borrow().iter().all(is_own)
                     || is_partial(body))
@@ -160,8 +176,10 @@ struct Run<'a> {
     elements: &'a Elements<'a>,
     turn: usize,
     loaded: RefCell<Vec<u64>>,
-    left: HashMap<u64, Scalar>,
+    left: BTreeMap<u64, Scalar>,
     known: RefCell<HashMap<(usize, u64), Scalar>>,
+    /// The last states of each unit's rows, by their operands' first addresses and their blocks.
+    reduced: RefCell<HashMap<(usize, Vec<u64>), Vec<Scalar>>>,
 }
 
 impl Bytes for Run<'_> {
@@ -186,44 +204,84 @@ impl Bytes for Run<'_> {
 }
 
 impl Run<'_> {
-    /// What a statement leaves at `address`.
+    fn statement(&self, unit: usize) -> &Statement {
+        self.elements.units[unit]
+            .statement
+            .as_ref()
+            .expect("only statements are computed")
+    }
+
+    /// All that a statement may leave at `address`. Several of a scatter's elements may go there, or none.
+    fn results(&self, unit: usize, address: u64) -> Vec<Scalar> {
+        let statement = self.statement(unit);
+        let Form::Scatter(lookup, to) = &statement.form else {
+            return vec![self.result(unit, address)];
+        };
+        let mut at = coordinates(&to.view, address).expect("it writes there");
+        let wanted = at[lookup.axis];
+        let from = |along: u64| {
+            at[lookup.axis] = along;
+            (self.looked_up(unit, lookup, &at) == wanted).then(|| self.value(unit, &at))
+        };
+        (0..statement.out.view.shape[lookup.axis])
+            .filter_map(from)
+            .collect()
+    }
+
     fn result(&self, unit: usize, address: u64) -> Scalar {
         if let Some(&known) = self.known.borrow().get(&(unit, address)) {
             return known;
         }
-        let statement = self.elements.units[unit]
-            .statement
+        let value = self.value(
+            unit,
+            &coordinates(&self.statement(unit).out.view, address).expect("it writes there"),
+        );
+        self.known.borrow_mut().insert((unit, address), value);
+        value
+    }
+
+    fn looked_up(&self, unit: usize, lookup: &Lookup, at: &[u64]) -> u64 {
+        lookup
+            .index
+            .evaluate(&|number| self.element(unit, number, at, 0), &[], 0)
+            .bits
+    }
+
+    /// The address of an operand's element that has these coordinates, and then this place along its further axes.
+    fn address(&self, unit: usize, number: usize, at: &[u64], mut along: u64) -> u64 {
+        let view = &self.statement(unit).operands[number]
             .as_ref()
-            .expect("only statements are computed");
-        let out = &statement.out.view;
-        let at = coordinates(out, address).expect("it writes there");
-        let operand = |number: usize| {
-            let view = &statement.operands[number]
-                .as_ref()
-                .expect("the formula uses it")
-                .view;
-            let size = u64::from(view.item_size);
-            let first = view.start
-                + size
-                    * at.iter()
-                        .zip(&view.strides)
-                        .map(|it| it.0 * it.1)
-                        .sum::<u64>();
-            let step = view.strides.get(at.len()).map_or(0, |it| it * size);
-            let element = |along: u64| self.operand(unit, statement, number, first + along * step);
-            statement.sum.map_or_else(
-                || element(0),
-                |it| {
-                    sum(
-                        it,
-                        first / size,
-                        view.shape[at.len()],
-                        statement.out.dtype.computed_in(),
-                        element,
-                    )
-                },
-            )
-        };
+            .expect("the formula uses it")
+            .view;
+        let mut offset = at
+            .iter()
+            .zip(&view.strides)
+            .map(|it| it.0 * it.1)
+            .sum::<u64>();
+        for axis in (at.len()..view.shape.len()).rev() {
+            (offset, along) = (
+                offset + along % view.shape[axis] * view.strides[axis],
+                along / view.shape[axis],
+            );
+        }
+        view.start + offset * u64::from(view.item_size)
+    }
+
+    fn element(&self, unit: usize, number: usize, at: &[u64], along: u64) -> Scalar {
+        self.operand(
+            unit,
+            self.statement(unit),
+            number,
+            self.address(unit, number, at, along),
+        )
+    }
+
+    /// A statement's element that has these coordinates.
+    fn value(&self, unit: usize, at: &[u64]) -> Scalar {
+        let statement = self.statement(unit);
+        let (out, element) = (&statement.out.view, |number, along| {
+            self.element(unit, number, at, along)
+        });
         let inner = |axis: usize| {
             (0..at.len())
                 .filter(move |&it| out.strides[it] < out.strides[axis])
@@ -232,9 +290,47 @@ impl Run<'_> {
         let position = (0..at.len())
             .map(|axis| at[axis] * inner(axis).product::<u64>())
             .sum::<u64>();
-        let value = Formula::evaluate(&statement.formula, &operand, position as i64);
-        self.known.borrow_mut().insert((unit, address), value);
-        value
+        let states = match &statement.form {
+            Form::Reduce(reduction) => {
+                let block = if reduction.order.blocks > 1 { at[0] } else { 0 };
+                let firsts = statement
+                    .operands()
+                    .map(|it| self.address(unit, it.0, at, 0));
+                let key = (unit, Vec::from_iter(firsts.chain([block])));
+                let size = statement
+                    .operands()
+                    .next()
+                    .map_or(1, |it| it.1.view.item_size);
+                let known = self.reduced.borrow().get(&key).cloned();
+                let states = known.unwrap_or_else(|| {
+                    reduce(reduction, key.1[0] / u64::from(size), block, &element)
+                });
+                self.reduced
+                    .borrow_mut()
+                    .entry(key)
+                    .or_insert(states)
+                    .clone()
+            }
+            Form::Product => {
+                let depth = statement
+                    .operands()
+                    .next()
+                    .map_or(0, |it| it.1.view.shape[2]);
+                vec![dot(depth, |along| {
+                    element(0, along).to_f64() * element(1, along).to_f64()
+                })]
+            }
+            _ => Vec::new(),
+        };
+        let operand = |number: usize| match &statement.form {
+            Form::Gather(lookup) if number == 0 => {
+                let mut moved = at.to_vec();
+                moved[lookup.axis] = self.looked_up(unit, lookup, at);
+                self.element(unit, 0, &moved, 0)
+            }
+            _ => element(number, 0),
+        };
+        statement.formula.evaluate(&operand, &states, position)
     }
 
     /// What the unit finds at `address`, when units run in the order of their capture.
@@ -256,33 +352,4 @@ impl Run<'_> {
             writer => made_up(address, writer, operand.dtype),
         }
     }
-}
-
-/// PyTorch's sum of the `length` elements from the one with the number `first` on, counted from address 0.
-fn sum(
-    order: SumOrder,
-    first: u64,
-    length: u64,
-    dtype: DType,
-    element: impl Fn(u64) -> Scalar,
-) -> Scalar {
-    let (width, vector) = (u64::from(order.tree.width()), order.vector);
-    let add = |a: Scalar, b: Scalar| Op::ADD.apply(&[a, b.cast(b.dtype.computed_in()).cast(dtype)]);
-    let mut sums = vec![vec![Scalar::new(dtype, 0); vector.max(4) as usize]; width as usize];
-    let head = (vector - first % vector) % vector;
-    let tail = length - (length - head) % vector;
-    for at in 0..length {
-        let (lane, own) = match at {
-            _ if vector == 1 => (at % width, at / width % 4),
-            _ if at < head => (first % vector + at, 0),
-            _ if at >= tail => (at - tail, 0),
-            _ => ((at - head) / vector % width, (at - head) % vector),
-        };
-        let sum = &mut sums[lane as usize][own as usize];
-        *sum = add(*sum, element(at));
-    }
-    order.tree.sum(
-        &Vec::from_iter(sums.into_iter().filter_map(|it| it.into_iter().reduce(add))),
-        add,
-    )
 }

@@ -129,8 +129,14 @@ fn in_order(units: &[Unit], claims: &[Claim<'_>]) -> Verdict {
 }
 
 fn is_in_bounds(body: &Body, read: &[&View], written: &[&View]) -> bool {
-    let lies_in = |access: &Access, dtype: DType, views: &[&View]| {
+    let mut checked = HashMap::new();
+    let lies_in = |access: &Access, dtype: DType, views: &[&View], more: u64| {
         let (size, (low, high)) = (i128::from(dtype.size()), access.element.range());
+        let high = high
+            + (more
+                + access
+                    .lookup
+                    .map_or(0, |(_, [stride, count])| stride * (count - 1))) as i64;
         let mut spans = views.iter().filter_map(|it| it.span());
         spans.any(|it| {
             i128::from(it.start()) <= i128::from(low) * size
@@ -138,10 +144,37 @@ fn is_in_bounds(body: &Body, read: &[&View], written: &[&View]) -> bool {
         })
     };
     let mut is_inside = true;
-    body.each(|step, _| match step {
-        Step::Let(to, Value::Load(it)) => is_inside &= lies_in(it, body.registers[*to], read),
-        Step::Store(to, it, _) => is_inside &= lies_in(to, body.registers[*it], written),
-        _ => {}
+    let mut constants = HashMap::new();
+    body.each(|step, _| {
+        match step {
+            Step::Let(to, Value::Constant(it)) => _ = constants.insert(*to, it.bits),
+            Step::Let(to, Value::Apply(op, all)) if op.may_fail() => {
+                _ = checked.insert(*to, constants.get(&all[1]).copied())
+            }
+            Step::Let(to, Value::Load(it)) => {
+                is_inside &= lies_in(it, body.registers[*to], read, 0)
+            }
+            Step::Let(_, Value::Product(it)) => {
+                is_inside &= lies_in(
+                    &it.weights,
+                    it.dtype,
+                    read,
+                    (it.columns - 1) * it.pitch + it.depth - 1,
+                )
+            }
+            Step::Stage(at, ..) => {
+                is_inside &= body
+                    .product()
+                    .is_some_and(|it| at.is_within(it.inputs * it.depth) == Some(true))
+            }
+            Step::Store(to, it, _) => is_inside &= lies_in(to, body.registers[*it], written, 0),
+            _ => {}
+        }
+        if let Step::Let(_, Value::Load(it)) | Step::Store(it, ..) = step {
+            is_inside &= it
+                .lookup
+                .is_none_or(|(index, [_, count])| checked.get(&index) == Some(&Some(count)));
+        }
     });
     is_inside
 }

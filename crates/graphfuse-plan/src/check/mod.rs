@@ -19,6 +19,7 @@ mod fusion;
 mod nodes;
 mod paths;
 mod races;
+mod reduction;
 mod sequence;
 mod unseen;
 

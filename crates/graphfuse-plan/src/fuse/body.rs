@@ -4,27 +4,26 @@ use std::collections::{BTreeMap, HashSet};
 
 use graphfuse_codegen::{Body, Launch, Step, Value};
 
+use super::cost::{cost, operand, views};
 use super::dataflow::Dataflow;
 use super::emit::{Emission, Unfit, emit};
-use super::threads::Threads;
+use super::statement::tile;
+use super::threads::{Sharing, Threads};
 use crate::View;
-use crate::ir::statement::Unit;
+use crate::ir::reduction::Order;
+use crate::ir::statement::{Form, Statement};
 
-/// What a launch adds to a chain, in microseconds.
-pub(super) const LAUNCH_US: f64 = 2.0;
-const BYTES_PER_US: f64 = 2.5e6;
-/// Of the whole GPU.
-pub(super) const INSTRUCTIONS_PER_US: f64 = 2e7;
-/// Of one thread, which fetches each instruction for the first time.
-const SERIAL_INSTRUCTIONS_PER_US: f64 = 500.0;
 /// Up to this many elements get a thread each. The GPU has room, and a short thread ends sooner.
 const SMALL: u64 = 4096;
 const LARGE: u64 = 1 << 19;
 /// The most elements of one result that a thread takes, where results of several sizes share threads.
 const WIDEST_ROW: u64 = 32;
-/// So few rows leave the GPU idle, so each may get this many threads, though its sum has fewer lanes.
+/// So few rows leave the GPU idle, so each may get this many threads, though its reduction has fewer lanes.
 const FEW_ROWS: u64 = 256;
 const THREADS_FOR_FEW_ROWS: u32 = 256;
+const MOST_THREADS: u32 = 512;
+/// The most lanes that one thread stands for.
+const MOST_LANES: u32 = 16;
 
 type Bodies = Result<Vec<Emission>, Unfit>;
 
@@ -44,11 +43,11 @@ pub(super) fn build(
 }
 
 /// At least as many as it takes of a kernel's argument.
-fn words(body: &Body) -> usize {
+pub(super) fn words(body: &Body) -> usize {
     let (mut tensors, mut constants) = (HashSet::new(), 0);
     body.each(|step, _| match step {
         Step::Let(_, Value::Load(it)) | Step::Store(it, ..) => _ = tensors.insert(it.tensor),
-        Step::Let(_, Value::Constant(_)) => constants += 1,
+        Step::Let(_, Value::Constant(_) | Value::Product(_)) => constants += 1,
         _ => {}
     });
     1 + tensors.len() + constants
@@ -58,22 +57,31 @@ fn quickest(flow: &Dataflow, roots: &[usize], is_computed: &dyn Fn(usize) -> boo
     let numel = |unit: usize| flow.statement(unit).out.view.numel();
     let whole =
         |threads| emit(flow, roots, is_computed, threads).and_then(|it| kept_apart(flow, vec![it]));
-    if let Some((sum, width)) = roots
-        .iter()
-        .find_map(|&it| Some((it, flow.statement(it).lanes()?)))
-    {
-        let vector = flow.statement(sum).sum.map_or(1, |it| it.vector);
-        let is_cut = roots.iter().all(|&it| numel(it).is_multiple_of(numel(sum)));
-        if !is_cut {
-            return Err(Unfit::Unsafe);
-        }
-        let shared_by = |width| whole(Threads::SharedRows(numel(sum), width, vector));
-        let is_long = roots
-            .iter()
-            .any(|&it| numel(it) / numel(sum) > u64::from(width) * vector);
-        let wider = (is_long && width < THREADS_FOR_FEW_ROWS && numel(sum) <= FEW_ROWS)
-            .then(|| shared_by(THREADS_FOR_FEW_ROWS));
-        return cheaper(flow, shared_by(width), wider);
+    let computed = computed_for(flow, roots, is_computed);
+    let statements = || computed.iter().map(|&it| flow.statement(it));
+    if let Some(product) = statements().find(|it| it.form == Form::Product) {
+        let shape = [0, 1].map(|axis| product.out.view.shape[axis]);
+        return match roots.iter().all(|&it| numel(it) == shape[0] * shape[1]) {
+            true => whole(Threads::Product {
+                shape,
+                tile: tile(shape[0], shape[1]),
+            }),
+            false => Err(Unfit::Unsafe),
+        };
+    }
+    let reductions = statements().filter_map(|it| Some((it, &it.long_reduction()?.order)));
+    if let Some((longest, order)) = reductions.max_by_key(|it| it.1.length()) {
+        let most = roots.iter().map(|&it| numel(it)).max().unwrap_or(1);
+        let fits = |it: &Sharing| {
+            roots
+                .iter()
+                .all(|&root| numel(root).is_multiple_of(it.rows))
+        };
+        let ways = sharings(longest, order, most).into_iter().filter(fits);
+        let all = ways.map(|it| whole(Threads::Shared(it)));
+        return all
+            .reduce(|best, next| cheaper(flow, best, Some(next)))
+            .unwrap_or(Err(Unfit::Unsafe));
     }
 
     let mut by_size: BTreeMap<u64, Vec<usize>> = BTreeMap::new();
@@ -95,11 +103,7 @@ fn quickest(flow: &Dataflow, roots: &[usize], is_computed: &dyn Fn(usize) -> boo
                 .map(|&it| numel(it))
                 .chain([it.body.rows])
         })),
-        Err(_) => sizes.extend(
-            computed_for(flow, roots, is_computed)
-                .into_iter()
-                .map(numel),
-        ),
+        Err(_) => sizes.extend(computed.into_iter().map(numel)),
     }
     // A thread that takes a whole row of each result knows which column it is at, and has the row to itself.
     let largest = roots.iter().map(|&it| numel(it)).max().unwrap_or(1);
@@ -116,6 +120,77 @@ fn quickest(flow: &Dataflow, roots: &[usize], is_computed: &dyn Fn(usize) -> boo
         separate,
         (largest / rows <= WIDEST_ROW).then(|| whole(Threads::Rows(rows))),
     )
+}
+
+/// The ways worth trying for a reduction, in a body whose largest result has `most` elements.
+fn sharings(statement: &Statement, order: &Order, most: u64) -> Vec<Sharing> {
+    let (kept, operands) = (statement.out.view.shape.len(), || {
+        statement.operands().map(|it| &it.1.view)
+    });
+    let input = operands()
+        .max_by_key(|it| it.distinct_bytes())
+        .expect("it reduces something");
+    let is_row = |&axis: &usize| input.shape[axis] > 1 && operands().any(|it| it.strides[axis] > 0);
+    let rows = order.blocks
+        * (0..kept)
+            .filter(is_row)
+            .map(|it| input.shape[it])
+            .product::<u64>();
+    let least = (0..kept)
+        .filter(is_row)
+        .map(|it| input.strides[it])
+        .min()
+        .unwrap_or(u64::MAX);
+    let outer = (kept..input.shape.len()).filter(|&it| input.strides[it] > least);
+    let (lines, lanes) = (
+        outer.map(|it| input.shape[it]).product::<u64>(),
+        order.width(),
+    );
+    let (fewest, mut ways) = (lanes.div_ceil(MOST_LANES), Vec::new());
+    if lines == order.length() {
+        // Neighbouring threads take neighbouring columns.
+        for interleaved in [32, 8, 1].map(|it: u32| it.min(rows.next_power_of_two().min(32) as u32))
+        {
+            let width = lanes.min(MOST_THREADS / interleaved);
+            let interleaved = if width == 1 { 1 } else { interleaved };
+            ways.extend((width >= fewest).then_some(Sharing {
+                rows,
+                lines,
+                threads: [width, 1],
+                run: 1,
+                interleaved,
+            }));
+        }
+    } else {
+        let is_long = most / rows > u64::from(lanes) * order.run;
+        let wider = (is_long && rows <= FEW_ROWS).then_some(THREADS_FOR_FEW_ROWS.max(lanes));
+        let narrower = [2, 4]
+            .map(|it| lanes / it)
+            .into_iter()
+            .filter(|&it| it >= 32 && rows > 32);
+        for width in [lanes]
+            .into_iter()
+            .chain(wider)
+            .chain(narrower)
+            .map(|it| it.min(MOST_THREADS))
+        {
+            let down = if lines > 1 {
+                order.lanes[0].min(width)
+            } else {
+                1
+            };
+            let run = (order.run * u64::from(lanes.div_ceil(width))).min(8);
+            ways.push(Sharing {
+                rows,
+                lines,
+                threads: [down, width / down],
+                run,
+                interleaved: 1,
+            });
+        }
+    }
+    ways.dedup();
+    ways
 }
 
 fn cheaper(flow: &Dataflow, first: Bodies, second: Option<Bodies>) -> Bodies {
@@ -171,7 +246,7 @@ fn of_one_size(
         .min()
         .unwrap_or(4);
     let is_short = plain.body.registers.len() <= 64;
-    let each = if numel > LARGE && narrowest < 4 && is_short {
+    let each = if numel > LARGE && narrowest < 4 && plain.body.registers.len() <= 128 {
         8
     } else {
         4
@@ -184,54 +259,42 @@ fn of_one_size(
         .flat_map(|it| it.1)
         .filter_map(|it| it.contiguous_digit())
         .find(|it| it[0] > 1 && it[1] > 1);
-    let threads = match transposed {
-        Some(lengths)
-            if numel > LARGE && is_short && numel.is_multiple_of(lengths[0] * lengths[1]) =>
-        {
-            Threads::Tiles {
-                lengths,
-                side: if plain.body.registers.len() <= 12 {
-                    each
-                } else {
-                    4
-                },
-            }
-        }
+    let in_runs = match numel {
         // A long formula keeps a thread busy by itself.
-        _ if numel <= LARGE / 4 && !is_short => return Ok(plain),
-        _ if numel.is_multiple_of(each) => Threads::Rows(numel / each),
-        _ if numel.is_multiple_of(4) => Threads::Rows(numel / 4),
-        _ if numel > LARGE => Threads::Spread(each),
-        _ => return Ok(plain),
+        _ if numel <= LARGE / 4 && !is_short => None,
+        _ if numel.is_multiple_of(each) => Some(Threads::Rows(numel / each)),
+        _ if numel.is_multiple_of(4) => Some(Threads::Rows(numel / 4)),
+        _ => (numel > LARGE).then_some(Threads::Spread(each)),
     };
-    Ok(emit(flow, roots, is_computed, threads).unwrap_or(plain))
-}
-
-pub(super) fn operand(units: &[Unit], (unit, at): (usize, usize)) -> &View {
-    let operand = units[unit]
-        .statement
-        .as_ref()
-        .and_then(|it| it.operands[at].as_ref());
-    &operand.expect("it is loaded").view
-}
-
-/// What a body loads and stores.
-fn views<'a>(flow: &'a Dataflow, body: &'a Emission) -> impl Iterator<Item = &'a View> {
-    let stored = body.stores.keys().map(|&it| &flow.statement(it).out.view);
-    body.loads
-        .keys()
-        .map(|&it| operand(flow.units, it))
-        .chain(stored)
+    let side = if plain.body.registers.len() <= 12 {
+        each
+    } else {
+        4
+    };
+    let tiles = transposed
+        .filter(|it| numel.is_multiple_of(it[0] * it[1]))
+        .map(|lengths| Threads::Tiles { lengths, side });
+    let emitted = |threads| emit(flow, roots, is_computed, threads).map(|it| vec![it]);
+    let in_runs = in_runs
+        .and_then(|it| emitted(it).ok())
+        .unwrap_or(vec![plain]);
+    Ok(cheaper(flow, Ok(in_runs), tiles.map(emitted))?.remove(0))
 }
 
 /// The bodies, if an element that one thread stores is touched by no other.
 fn kept_apart(flow: &Dataflow, bodies: Vec<Emission>) -> Bodies {
     for (own, body) in bodies.iter().enumerate() {
         for (&root, stored) in &body.stores {
-            let out = &flow.statement(root).out.view;
+            let out = &flow.statement(root).written().view;
             for (other, theirs) in bodies.iter().enumerate() {
+                // A thread beyond the end might check an index that its neighbour has changed.
+                let is_own = own == other
+                    && !body
+                        .computed
+                        .keys()
+                        .any(|&it| flow.statement(it).may_fail());
                 let is_among = |these: &[_], those: &[_]| {
-                    own == other && !these.is_empty() && these.iter().all(|it| those.contains(it))
+                    is_own && !these.is_empty() && these.iter().all(|it| those.contains(it))
                 };
                 // A thread loads before it stores, so it has an earlier root's result only by computing it.
                 let is_fresh = |(unit, at): (usize, usize)| {
@@ -247,7 +310,7 @@ fn kept_apart(flow: &Dataflow, bodies: Vec<Emission>) -> Bodies {
                     })
                 }) || stores.any(|(&it, elements)| {
                     let is_private = || is_among(elements, stored) || is_among(stored, elements);
-                    is_in_the_way(&flow.statement(it).out.view, &is_private)
+                    is_in_the_way(&flow.statement(it).written().view, &is_private)
                 }) {
                     return Err(Unfit::Unsafe);
                 }
@@ -255,28 +318,4 @@ fn kept_apart(flow: &Dataflow, bodies: Vec<Emission>) -> Bodies {
         }
     }
     Ok(bodies)
-}
-
-/// About how many microseconds a launch of these bodies takes.
-pub(super) fn cost(flow: &Dataflow, bodies: &[Emission]) -> f64 {
-    let (mut bytes, mut instructions, mut longest) = (0, 0.0, 0);
-    for it in bodies {
-        let distinct =
-            HashSet::<_>::from_iter(views(flow, it).map(|it| (it.start, it.distinct_bytes())));
-        bytes += distinct.iter().map(|it| it.1).sum::<u64>();
-        let mut own = 0;
-        it.body.each(|step, turns| {
-            own += turns
-                * match step {
-                    Step::Let(_, Value::Apply(op, _)) => op.weight(),
-                    Step::Let(_, Value::Load(_)) => 4,
-                    Step::Let(_, Value::Literal(_) | Value::Constant(_)) => 0,
-                    _ => 1,
-                };
-        });
-        instructions += own as f64 * it.body.rows as f64 * f64::from(it.body.width);
-        longest = longest.max(own);
-    }
-    let throughput = (bytes as f64 / BYTES_PER_US).max(instructions / INSTRUCTIONS_PER_US);
-    LAUNCH_US + throughput + longest as f64 / SERIAL_INSTRUCTIONS_PER_US
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::ir::statement::{Statement, Touch, Unit};
+use crate::ir::statement::{Form, Statement, Touch, Unit};
 
 /// An operand that more statements have written parts of is read from memory.
 const MOST_PRODUCERS: usize = 32;
@@ -35,16 +35,18 @@ impl<'a> Dataflow<'a> {
                 |it: &Touch| visible(units, writers.get(&it.value).map_or(&[], |it| it), it);
             match &own.statement {
                 Some(statement) => {
+                    is_needed[unit] = statement.may_fail();
                     sources[unit].resize(statement.operands.len(), Source::default());
                     for ((at, operand), read) in statement.operands().zip(&own.reads) {
                         let source = visible(read);
                         let is_alike = |&it: &usize| {
-                            units[it]
-                                .statement
-                                .as_ref()
-                                .is_some_and(|it| it.out.dtype == operand.dtype)
+                            units[it].statement.as_ref().is_some_and(|it| {
+                                it.out.dtype == operand.dtype
+                                    && !matches!(it.form, Form::Scatter(..))
+                            })
                         };
                         match source.producers.len() <= MOST_PRODUCERS
+                            && !statement.loads(at)
                             && source.producers.iter().all(is_alike)
                         {
                             true => sources[unit][at] = source,
@@ -105,7 +107,8 @@ fn visible(units: &[Unit], writers: &[(usize, &Touch)], read: &Touch) -> Source 
     let mut source = Source::default();
     for &(unit, write) in writers.iter().rev() {
         let is_hidden = |later: &usize| {
-            units[*later].statement.is_some() && units[*later].writes[0].view.contains(&write.view)
+            units[*later].surely_writes(&write.view)
+                && units[*later].writes[0].view.contains(&write.view)
         };
         if write.view.overlaps(&read.view)
             && !source.producers.iter().take(MOST_PRODUCERS).any(is_hidden)

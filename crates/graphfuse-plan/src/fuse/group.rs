@@ -4,10 +4,11 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap, HashMap};
 use std::ops::Range;
 
-use graphfuse_codegen::{Launch, RenderedBody, render};
+use graphfuse_codegen::{Launch, Product, render};
 use rangemap::RangeMap;
 
-use super::body::{self, LAUNCH_US};
+use super::body;
+use super::cost::{LAUNCH_US, cost, operand};
 use super::dataflow::Dataflow;
 use super::emit::Emission;
 use super::stores::Stores;
@@ -22,6 +23,8 @@ const MOST_SIBLINGS: usize = 24;
 const LONG_US: f64 = 6.0 * LAUNCH_US;
 /// From this many threads on, blocks are larger, since the GPU starts only so many a microsecond.
 const MANY_THREADS: u64 = 1 << 19;
+/// Groups whose blocks are no larger can share a launch.
+const SHARED_BLOCK: u32 = Product::LANES;
 
 /// One unit of captured nodes, or the stored statements of one generated kernel.
 #[derive(Default)]
@@ -29,7 +32,6 @@ pub(super) struct Group {
     pub roots: Vec<usize>,
     /// None for captured nodes.
     pub bodies: Vec<Emission>,
-    pub rendered: Vec<RenderedBody>,
     pub micros: f64,
     /// Every group that it waits for has a lower one.
     stage: usize,
@@ -44,7 +46,7 @@ pub(super) fn group(flow: &Dataflow, mut stores: Stores) -> Vec<Group> {
         let bodies = stores.alone.remove(&unit).unwrap_or_default();
         let mut own = Group {
             roots: vec![unit],
-            micros: body::cost(flow, &bodies),
+            micros: cost(flow, &bodies),
             bodies,
             ..Group::default()
         };
@@ -169,7 +171,7 @@ impl Group {
     ) -> Option<Self> {
         let bodies = body::build(flow, &roots, &|it| !is_stored[it] || roots.contains(&it)).ok()?;
         let group = Self {
-            micros: body::cost(flow, &bodies),
+            micros: cost(flow, &bodies),
             roots,
             bodies,
             ..Self::default()
@@ -179,15 +181,21 @@ impl Group {
         has_no_more.then_some(group)
     }
 
-    fn render(&self) -> Vec<RenderedBody> {
-        let is_large = self
-            .bodies
-            .iter()
-            .any(|it| it.body.rows * u64::from(it.body.width) >= MANY_THREADS);
-        self.bodies
-            .iter()
-            .map(|it| render(&it.body, if is_large { 256 } else { 0 }))
-            .collect()
+    /// The threads that its blocks have at least.
+    fn block(&self) -> u32 {
+        let own = |it: &Emission| {
+            match it.body.threads() {
+                MANY_THREADS.. => SHARED_BLOCK,
+                _ => 0,
+            }
+            .max(it.body.width * it.body.interleaved)
+        };
+        self.bodies.iter().map(own).fold(0, u32::max)
+    }
+
+    pub fn launch(&self) -> Launch {
+        let rendered = Vec::from_iter(self.bodies.iter().map(|it| render(&it.body, self.block())));
+        Launch::new(&Vec::from_iter(&rendered))
     }
 
     /// The statements and the numbers of the operands that it loads.
@@ -203,7 +211,7 @@ impl Group {
                 .flat_map(|it| &it.reads)
                 .map(|it| &it.view)
                 .collect(),
-            false => self.loads().map(|it| body::operand(units, it)).collect(),
+            false => self.loads().map(|it| operand(units, it)).collect(),
         };
         [
             reads,
@@ -245,7 +253,7 @@ fn drop_inner_stores(flow: &Dataflow, is_stored: &mut [bool], groups: &mut [Grou
     }
 }
 
-/// Short groups share a launch if they wait for the same groups, or if nothing waits for them.
+/// Short groups share a launch if they wait for the same launches, or if nothing waits for them.
 fn side_by_side(flow: &Dataflow, mut groups: Vec<Group>) -> Vec<Group> {
     let mut order = Order::default();
     let waits = Vec::from_iter(
@@ -256,23 +264,36 @@ fn side_by_side(flow: &Dataflow, mut groups: Vec<Group>) -> Vec<Group> {
     );
     let awaited = BTreeSet::from_iter(waits.iter().flatten().copied());
     let (mut open, mut home) = (BTreeMap::new(), Vec::from_iter(0..groups.len()));
+    // For each launch, all that end before it.
+    let mut before = vec![Vec::<u64>::new(); groups.len()];
     for at in 0..groups.len() {
-        groups[at].rendered = groups[at].render();
-        let Some(block) = groups[at]
-            .rendered
-            .first()
-            .map(|it| it.block)
-            .filter(|_| groups[at].micros < LONG_US)
-        else {
-            continue;
-        };
-        let words = groups[at]
-            .rendered
+        let (mut own, mut latest) = (vec![0; at / 64 + 1], Vec::new());
+        for &it in BTreeSet::from_iter(waits[at].iter().map(|&it| home[it]))
             .iter()
-            .map(RenderedBody::words)
+            .rev()
+        {
+            if own[it / 64] >> (it % 64) & 1 == 0 {
+                latest.push(it);
+                own.iter_mut()
+                    .zip(&before[it])
+                    .for_each(|(own, more)| *own |= more);
+            }
+        }
+        latest.iter().for_each(|it| own[it / 64] |= 1 << (it % 64));
+        before[at] = own;
+        if groups[at].bodies.is_empty() || groups[at].micros >= LONG_US {
+            continue;
+        }
+        let words = groups[at]
+            .bodies
+            .iter()
+            .map(|it| body::words(&it.body) + 1)
             .sum::<usize>();
         let (first, count, used) = open
-            .entry((block, awaited.contains(&at).then(|| &waits[at])))
+            .entry((
+                groups[at].block().max(SHARED_BLOCK),
+                awaited.contains(&at).then_some(latest),
+            ))
             .or_insert((at, 0, 0));
         if *count == MOST_SIBLINGS || *used + words >= Launch::MOST_WORDS {
             (*first, *count, *used) = (at, 0, 0);
@@ -282,8 +303,6 @@ fn side_by_side(flow: &Dataflow, mut groups: Vec<Group>) -> Vec<Group> {
             let (own, launch) = (std::mem::take(&mut groups[at]), &mut groups[*first]);
             launch.roots.extend(own.roots);
             launch.bodies.extend(own.bodies);
-            launch.rendered.extend(own.rendered);
-            launch.micros = body::cost(flow, &launch.bodies);
         }
     }
 

@@ -5,17 +5,13 @@
 
 // Each imports only those above it.
 
-mod table;
-
 mod statement;
-
-mod nans;
-
-mod sums;
 
 mod lower;
 
-mod inputs;
+mod sample;
+
+mod parts;
 
 mod dataflow;
 
@@ -23,13 +19,13 @@ mod threads;
 
 mod emit;
 
+mod cost;
+
 mod body;
 
 mod stores;
 
 mod group;
-
-mod sample;
 
 mod units;
 
@@ -40,12 +36,13 @@ mod variant;
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use graphfuse_codegen::{Body, Launch};
+use graphfuse_codegen::Body;
 use rangemap::RangeSet;
 
-pub use crate::ir::statement::{Statement, SumOrder, Tensor, Touch, Unit};
-pub use lower::has_formula;
-pub use sample::{Matches, Sample, node_name, samples};
+pub use crate::ir::statement::{Form, Statement, Tensor, Touch, Unit};
+pub use lower::{Nodes, has_formula};
+pub use parts::{Relaunch, relaunches, samples};
+pub use sample::{Matches, Sample};
 pub use units::Refusal;
 pub use variant::{Fusion, Generated, Variant};
 
@@ -134,7 +131,9 @@ pub fn fuse(trace: &Trace, matches: &Arc<Matches>, options: Options) -> Fusion {
                     .get_or_insert(Objection { node, ..objection });
                 let groups = window.groups.chunk_by(|a, b| a.0 == b.0).map(|it| it[0].0);
                 turns.extend(
-                    groups.map(|id| Turn::Captured(id, trace.groups[id.index()].nodes.len())),
+                    groups.map(|id| {
+                        Turn::Captured(id, 0..trace.groups[id.index()].nodes.len(), None)
+                    }),
                 );
             }
         }
@@ -166,7 +165,7 @@ fn launches(window: &Window, is_private: &[bool]) -> Result<Vec<Group>, Objectio
             stored: &it.roots,
             reads: it
                 .loads()
-                .map(|at| (at.0, body::operand(&window.units, at)))
+                .map(|at| (at.0, cost::operand(&window.units, at)))
                 .collect(),
             bodies: it.bodies.iter().map(|it| &it.body).collect(),
         }
@@ -196,16 +195,18 @@ fn lone_transfers<'a>(
 }
 
 fn turn(trace: &Trace, window: &Window, group: &Group, options: Options) -> Turn {
-    if group.bodies.is_empty() {
-        let (id, nodes) = window.groups[group.roots[0]];
-        return Turn::Captured(id, nodes);
-    }
-    let computed = group.bodies.iter().flat_map(|it| it.computed.keys());
     let [reads, writes] = group
         .views(&window.units)
         .map(|all| all.into_iter().filter_map(View::span));
+    let accesses = Box::new(Accesses::new(reads, writes));
+    if group.bodies.is_empty() {
+        let (id, nodes) = window.groups[group.roots[0]].clone();
+        let is_part = nodes.len() < trace.groups[id.index()].nodes.len();
+        return Turn::Captured(id, nodes, is_part.then_some(accesses));
+    }
+    let computed = group.bodies.iter().flat_map(|it| it.computed.keys());
     Turn::Generated(
-        Launch::new(&Vec::from_iter(&group.rendered)),
+        group.launch(),
         group
             .bodies
             .iter()
@@ -213,7 +214,7 @@ fn turn(trace: &Trace, window: &Window, group: &Group, options: Options) -> Turn
             .map(|it| it.body.clone())
             .collect(),
         computed.map(|&it| operator_of(trace, window, it)).collect(),
-        Accesses::new(reads, writes).into(),
+        accesses,
     )
 }
 

@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use graphfuse_codegen::Node;
 use rangemap::RangeMap;
 
-use super::body::{self, INSTRUCTIONS_PER_US, LAUNCH_US};
+use super::body;
+use super::cost::{BYTES_PER_US, INSTRUCTIONS_PER_US, LAUNCH_US, cost};
 use super::dataflow::Dataflow;
 use super::emit::{Emission, Unfit};
+use crate::ir::statement::{Form, Statement};
 
 /// A result that more kernels would compute is stored.
 const MOST_COPIES: usize = 3;
@@ -49,9 +50,13 @@ pub(super) fn choose(flow: &Dataflow) -> Stores {
 /// Goes from the last unit to the first, and so knows for each statement the stored results that it serves.
 fn store_what_cannot_move(flow: &Dataflow, is_stored: &mut [bool], is_hopeful: bool) {
     let count = is_stored.len();
-    // Stored results with no captured nodes between them are likely to share a kernel.
+    // Stored results with no captured nodes or products between them are likely to share a kernel.
     let runs = Vec::from_iter(flow.units.iter().scan(0, |run, it| {
-        *run += usize::from(it.statement.is_none());
+        *run += usize::from(
+            it.statement
+                .as_ref()
+                .is_none_or(|it| it.form == Form::Product),
+        );
         Some(*run)
     }));
     let (mut served, mut sizes) = (vec![BTreeSet::<usize>::new(); count], vec![0; count]);
@@ -81,9 +86,15 @@ fn store_what_cannot_move(flow: &Dataflow, is_stored: &mut [bool], is_hopeful: b
             let kept = (1 + copies as u64) * statement.out.view.distinct_bytes();
             let is_dear = read > 0
                 && (copies > MOST_COPIES || (copies as u64 - 1) * read > kept + MOST_EXTRA_BYTES);
+            // Each block of a product can make its one row of inputs, with the norm of that.
+            let is_of_one_row = |&it: &usize| matches!(&flow.units[it].statement, Some(it) if it.form == Form::Product && it.out.view.shape[0] == 1);
+            let is_reduced = statement.long_reduction().is_some()
+                && (statement.out.view.numel() > 2 || !roots.iter().all(is_of_one_row));
             is_stored[unit] = is_overwritten
                 || is_dear
-                || statement.lanes().is_some()
+                || is_reduced
+                || statement.form == Form::Product
+                || copies > 1 && statement.weight() > MOST_REPEATED && statement.elements() > 1
                 || roots.iter().any(|&it| sizes[it] >= MOST_STATEMENTS);
         }
         if is_stored[unit] || flow.is_captured(unit) {
@@ -109,7 +120,7 @@ impl Stores {
             let direct = || Vec::from_iter(flow.producers(root).filter(|&it| !self.is_stored[it]));
             let more = match body::build(flow, &[root], &is_computed) {
                 Ok(bodies) => {
-                    let threads = bodies[0].body.rows * u64::from(bodies[0].body.width);
+                    let threads = bodies[0].body.threads();
                     let wasteful = most_repeated(
                         flow,
                         root,
@@ -117,8 +128,12 @@ impl Stores {
                         threads,
                         INSTRUCTIONS_PER_US * LAUNCH_US,
                     );
+                    let more = match wasteful {
+                        None if is_slowed_by_producers(flow, root, &bodies) => direct(),
+                        _ => Vec::from_iter(wasteful),
+                    };
                     self.alone.insert(root, bodies);
-                    Vec::from_iter(wasteful)
+                    more
                 }
                 Err(Unfit::TooLong(computed)) => {
                     let threads = flow.statement(root).out.view.numel();
@@ -142,6 +157,23 @@ impl Stores {
     }
 }
 
+/// Whether a reduction, which has few threads or an order of its own, had better find its operands in memory.
+fn is_slowed_by_producers(flow: &Dataflow, root: usize, bodies: &[Emission]) -> bool {
+    let (statement, own) = (flow.statement(root), cost(flow, bodies));
+    let bytes = |it: &Statement| {
+        it.operands()
+            .map(|it| it.1.view.distinct_bytes())
+            .max()
+            .unwrap_or(0)
+    };
+    let storing = LAUNCH_US + 2.0 * bytes(statement) as f64 / BYTES_PER_US;
+    statement.long_reduction().is_some()
+        && own > LAUNCH_US + storing
+        && bodies[0].computed.len() > 1
+        && body::build(flow, &[root], &|it| it == root)
+            .is_ok_and(|it| cost(flow, &it) + storing < own)
+}
+
 /// The latest statement that is computed many times over, if all of those waste more than `instructions`, or hold
 /// each thread up.
 fn most_repeated(
@@ -155,15 +187,11 @@ fn most_repeated(
     for (&unit, &times) in computed.iter().filter(|it| *it.0 != root) {
         let statement = flow.statement(unit);
         let (all, needed) = (times.saturating_mul(threads), statement.out.view.numel());
-        if all > 2 * needed && statement.operands().count() > 0 {
-            let mut weight = 1;
-            statement.formula.each(&mut |it| {
-                weight += if let Node::Apply(op, _) = it {
-                    op.weight()
-                } else {
-                    0
-                }
-            });
+        if all > 2 * needed
+            && statement.operands().count() > 0
+            && statement.long_reduction().is_none()
+        {
+            let weight = statement.weight();
             serial += weight;
             (waste, latest) = (waste + (all - needed) as f64 * weight as f64, Some(unit));
         }

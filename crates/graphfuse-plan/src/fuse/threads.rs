@@ -1,17 +1,24 @@
 //! Which elements of a result each thread computes.
 
-use graphfuse_codegen::{Index, Variable};
+use graphfuse_codegen::{Index, Product, Variable};
 
 /// A thread takes up to this many elements of one result without a loop.
-pub(super) const MOST_UNROLLED: u64 = 16;
+const MOST_UNROLLED: u64 = 16;
 
 /// How a body's threads share its results. An element is known by its place in its result's own order.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Threads {
     /// Each result is cut into this many rows, and a thread takes one row of each.
     Rows(u64),
-    /// The same, with this many threads for a row. They take runs of this many elements.
-    SharedRows(u64, u32, u64),
+    /// Several threads share each row.
+    Shared(Sharing),
+    /// A block takes a tile of a product.
+    Product {
+        /// Its rows and columns.
+        shape: [u64; 2],
+        /// A tile's.
+        tile: [u64; 2],
+    },
     /// A thread takes this many elements, far apart, since their number has no useful factor.
     Spread(u64),
     /// A thread takes a small square, so that both sides of a transposition are read and written in runs.
@@ -21,6 +28,78 @@ pub(super) enum Threads {
         /// The square's side, where the lengths allow.
         side: u64,
     },
+}
+
+/// How threads share the rows of a reduction, and of the results around it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Sharing {
+    pub rows: u64,
+    /// In a result as large as the reduction's input, a row has so many lines, and the other rows lie between those.
+    pub lines: u64,
+    /// So many threads take different lines, and so many share a line.
+    pub threads: [u32; 2],
+    /// The neighbours that one takes at once.
+    pub run: u64,
+    /// As a [body](graphfuse_codegen::Body::interleaved) has it.
+    pub interleaved: u32,
+}
+
+/// Lanes that take runs of elements from lines, turn by turn.
+#[derive(Clone, Copy)]
+pub(super) struct Walk {
+    /// So many lines, of so many elements.
+    pub lengths: [u64; 2],
+    /// So many lanes take different lines, and so many share a line.
+    pub lanes: [u64; 2],
+    pub run: u64,
+}
+
+impl Walk {
+    fn along_line(self) -> u64 {
+        self.lengths[1].div_ceil(self.run * self.lanes[1])
+    }
+
+    /// The turns as one pass of a loop has them, and the passes, unless they are few enough for no loop. A thread takes
+    /// `each` elements in a turn, and a pass must have a multiple of `together` turns.
+    pub fn turns(self, each: u64, together: u64) -> (Vec<Index>, Option<u64>) {
+        let (along, lines) = (self.along_line(), self.lengths[0].div_ceil(self.lanes[0]));
+        // With whole lines in a pass, what ends a line is the same in each.
+        let is_whole = together == 1 && lines > 1 && along * each <= 2 * MOST_UNROLLED;
+        let (count, in_pass) = (along * lines, if is_whole { along } else { together });
+        if count * each <= MOST_UNROLLED || count <= in_pass {
+            return ((0..count as i64).map(Index::from).collect(), None);
+        }
+        let first = Index::variable(Variable::Turn, count.div_ceil(in_pass)).times(in_pass as i64);
+        (
+            (0..in_pass as i64)
+                .map(|it| first.clone().shifted(it))
+                .collect(),
+            Some(count.div_ceil(in_pass)),
+        )
+    }
+
+    /// What a lane takes in a turn: each element's line, and its place in that.
+    pub fn elements(self, lane: &Index, turn: &Index) -> impl Iterator<Item = (Index, Element)> {
+        let ([down, across], length, along) = (self.lanes, self.lengths[1], self.along_line());
+        let (line, has_line) = bounded(
+            lane.quotient(across)
+                .plus(&turn.quotient(along), down as i64),
+            self.lengths[0],
+        );
+        let run = lane
+            .remainder(across)
+            .plus(&turn.remainder(along), across as i64);
+        (0..self.run as i64).map(move |at| {
+            let (place, has_place) = bounded(run.times(self.run as i64).shifted(at), length);
+            (
+                line.clone(),
+                Element {
+                    place,
+                    conditions: vec![has_line.clone(), has_place],
+                },
+            )
+        })
+    }
 }
 
 /// An element that a thread computes.
@@ -35,12 +114,13 @@ fn bounded(index: Index, count: u64) -> (Index, (Index, u64)) {
     (index.clamped(count), (index, count))
 }
 
-/// The turns of a loop over `turns` runs of `vector` elements, or each turn as a number if they are few.
-pub(super) fn turns(turns: u64, vector: u64) -> Vec<Index> {
-    match turns * vector <= MOST_UNROLLED {
-        true => (0..turns as i64).map(Index::from).collect(),
-        false => vec![Index::variable(Variable::Turn, turns)],
-    }
+/// The first row and column of the tile that has this number.
+pub(super) fn corner(number: &Index, shape: [u64; 2], tile: [u64; 2]) -> [Index; 2] {
+    let across = shape[1] / tile[1];
+    [
+        number.quotient(across).times(tile[0] as i64),
+        number.remainder(across).times(tile[1] as i64),
+    ]
 }
 
 impl Threads {
@@ -53,25 +133,30 @@ impl Threads {
         })
     }
 
-    /// The rows and the width of a body whose results have `numel` elements, where that matters.
-    pub fn shape(self, numel: u64) -> (u64, u32) {
+    /// The rows, the width and the interleaved rows of a body whose results have `numel` elements, where that matters.
+    pub fn shape(self, numel: u64) -> (u64, u32, u32) {
         match self {
-            Self::Rows(rows) => (rows, 1),
-            Self::SharedRows(rows, width, _) => (rows, width),
-            Self::Spread(each) => (numel.div_ceil(each), 1),
+            Self::Rows(rows) => (rows, 1, 1),
+            Self::Shared(it) => (it.rows, it.threads[0] * it.threads[1], it.interleaved),
+            Self::Product { shape, tile } => (
+                shape[0].div_ceil(tile[0]) * (shape[1] / tile[1]),
+                Product::LANES,
+                1,
+            ),
+            Self::Spread(each) => (numel.div_ceil(each), 1, 1),
             Self::Tiles { lengths, side } => {
                 let in_plane = Self::tiling(lengths, side)
                     .iter()
                     .map(|it| it[1] * it[2])
                     .product::<u64>();
-                (numel / (lengths[0] * lengths[1]) * in_plane, 1)
+                (numel / (lengths[0] * lengths[1]) * in_plane, 1, 1)
             }
         }
     }
 
     /// A thread's elements of a result that has `numel`, and the turns of the loop around them, if there is one.
     pub fn elements(self, numel: u64) -> (Vec<Element>, Option<u64>) {
-        let (rows, width) = self.shape(numel);
+        let (rows, width, _) = self.shape(numel);
         let (row, lane) = (
             Index::variable(Variable::Row, rows),
             Index::variable(Variable::Lane, width.into()),
@@ -88,27 +173,45 @@ impl Threads {
                 run(row.times(each as i64), each, Vec::new()).collect(),
                 None,
             ),
-            Self::SharedRows(..) if each == 1 => (run(row, 1, vec![(lane, 1)]).collect(), None),
-            Self::SharedRows(.., vector) => {
-                let vector = if each.is_multiple_of(vector) {
-                    vector
+            Self::Shared(_) if each == 1 => (run(row, 1, vec![(lane, 1)]).collect(), None),
+            Self::Shared(it) => {
+                let (lines, lanes) = match each.is_multiple_of(it.lines) {
+                    true => (it.lines, it.threads.map(u64::from)),
+                    false => (1, [1, width.into()]),
+                };
+                let length = each / lines;
+                let run = if length.is_multiple_of(it.run) {
+                    it.run
                 } else {
                     1
                 };
-                let count = (each / vector).div_ceil(width.into());
-                let of_turn = |turn: Index| {
-                    let (at, condition) =
-                        bounded(lane.clone().plus(&turn, width.into()), each / vector);
-                    run(
-                        row.times(each as i64).plus(&at, vector as i64),
-                        vector,
-                        vec![condition],
-                    )
+                let walk = Walk {
+                    lengths: [lines, length],
+                    lanes,
+                    run,
                 };
-                let is_loop = count * vector > MOST_UNROLLED;
+                let (turns, passes) = walk.turns(run, 1);
+                let elements = turns.iter().flat_map(|turn| walk.elements(&lane, turn));
+                let placed = |(line, it): (Index, Element)| Element {
+                    place: it
+                        .place
+                        .plus(&row.clone().plus(&line, rows as i64), length as i64),
+                    ..it
+                };
+                (elements.map(placed).collect(), passes)
+            }
+            Self::Product { shape, tile } => {
+                let ([first, column], own) = (corner(&row, shape, tile), lane.quotient(tile[1]));
+                let (input, has_input) = bounded(first.plus(&own.clamped(tile[0]), 1), shape[0]);
+                let place = column
+                    .plus(&lane.remainder(tile[1]), 1)
+                    .plus(&input, shape[1] as i64);
                 (
-                    turns(count, vector).into_iter().flat_map(of_turn).collect(),
-                    is_loop.then_some(count),
+                    vec![Element {
+                        place,
+                        conditions: vec![(own, tile[0]), has_input],
+                    }],
+                    None,
                 )
             }
             Self::Spread(each) => {

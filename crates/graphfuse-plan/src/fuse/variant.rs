@@ -1,6 +1,7 @@
 //! The trace of a graph in which generated kernels stand for operators.
 
 use std::collections::{BTreeSet, HashMap};
+use std::ops::Range;
 use std::sync::Arc;
 
 use graphfuse_codegen::{Body, Launch};
@@ -62,8 +63,8 @@ pub struct Fusion {
 
 /// What takes one turn in a fused segment.
 pub(super) enum Turn {
-    /// This many of a group's first nodes.
-    Captured(NodeId, usize),
+    /// These of a group's nodes, with what they touch if that is less than their operator does.
+    Captured(NodeId, Range<usize>, Option<Box<Accesses>>),
     Generated(Launch, Vec<Body>, BTreeSet<usize>, Box<Accesses>),
 }
 
@@ -96,7 +97,7 @@ pub(super) fn assemble(
         let segment = fused_in.get(&id).copied();
         let own = match segment {
             Some(at) => turns[at].take().inspect(|_| segments_ends[at] = ends.len()),
-            None => Some(vec![Turn::Captured(id, group.nodes.len())]),
+            None => Some(vec![Turn::Captured(id, 0..group.nodes.len(), None)]),
         };
         ends_of.push(segment.map_or(ends.len(), |at| segments_ends[at]));
         ends.extend(own.map(|it| built.chain(it)));
@@ -120,6 +121,7 @@ pub(super) fn assemble(
     let mut trace = Trace {
         graph,
         operators,
+        args: Arc::default(),
         accesses,
         values: Vec::new(),
         unnamed: Vec::new(),
@@ -155,7 +157,7 @@ impl Builder<'_> {
         let mut ends: Option<[Vec<NodeId>; 2]> = None;
         for turn in turns {
             let [first, last] = match turn {
-                Turn::Captured(group, count) => self.captured(group, count),
+                Turn::Captured(group, nodes, accesses) => self.captured(group, nodes, accesses),
                 Turn::Generated(launch, bodies, operators, accesses) => {
                     self.generated(launch, bodies, operators, *accesses)
                 }
@@ -187,16 +189,17 @@ impl Builder<'_> {
         }
     }
 
-    fn captured(&mut self, id: NodeId, count: usize) -> [Vec<NodeId>; 2] {
+    fn captured(
+        &mut self,
+        id: NodeId,
+        own: Range<usize>,
+        accesses: Option<Box<Accesses>>,
+    ) -> [Vec<NodeId>; 2] {
         let (original, first) = (self.original, self.graph.nodes.len() as u32);
         let group = &original.groups[id.index()];
-        let kept = HashMap::<_, _>::from_iter(
-            group.nodes[..count]
-                .iter()
-                .copied()
-                .zip((first..).map(NodeId)),
-        );
-        for &old in &group.nodes[..count] {
+        let own = &group.nodes[own];
+        let kept = HashMap::<_, _>::from_iter(own.iter().copied().zip((first..).map(NodeId)));
+        for &old in own {
             self.places[old.index()] =
                 Some(self.add(original.graph[old].clone(), Origin::Kept(old)));
         }
@@ -225,10 +228,12 @@ impl Builder<'_> {
                     nodes,
                     ..operator.clone()
                 },
-                original.accesses[at].clone(),
+                accesses
+                    .clone()
+                    .map_or_else(|| original.accesses[at].clone(), |it| Ok(*it)),
             ));
         }
-        let nodes = || (first..).take(count).map(NodeId);
+        let nodes = || (first..).take(own.len()).map(NodeId);
         let inside = [
             BTreeSet::from_iter(inner.iter().map(|it| it.to)),
             inner.iter().map(|it| it.from).collect(),
@@ -247,7 +252,10 @@ impl Builder<'_> {
         let (id, captured) = (NodeId(self.graph.nodes.len() as u32), || {
             operators.iter().map(|&it| &self.original.operators[it])
         });
-        let names = captured().map(|it| it.name.trim_start_matches("aten::"));
+        let names = captured().map(|it| match it.name.contains("convolution") {
+            true => "transposition",
+            false => it.name.trim_start_matches("aten::"),
+        });
         let operator = Operator {
             name: format!("generated {}", listed(names, |it| it)).into(),
             line: format!(

@@ -1,6 +1,7 @@
 //! Cutting a trace into windows, within each of which work may be reordered and fused.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use super::units::{Lowered, Refusal};
 use crate::NodeId;
@@ -15,8 +16,8 @@ const MOST_UNITS: usize = 8192;
 pub(super) struct Window {
     pub segment: usize,
     pub units: Vec<Unit>,
-    /// For each unit: its group, and how many of that one's nodes stay.
-    pub groups: Vec<(NodeId, usize)>,
+    /// For each unit: its group, and which of that one's nodes stay.
+    pub groups: Vec<(NodeId, Range<usize>)>,
 }
 
 pub(super) struct Windows {
@@ -55,11 +56,20 @@ pub(super) fn cut(
                 .for_each(|&it| homes[it] = Some(home));
             let only = Some(&group.operators).filter(|it| it.len() == 1 && may_fuse(it[0]));
             let formulas = only.map(|it| (it[0], &lowered[it[0]].formulas));
-            if let Some((_, Ok(formulas))) = formulas {
+            let is_chain = || {
+                group
+                    .edges
+                    .iter()
+                    .map(|it| [it.from, it.to])
+                    .eq(group.nodes.windows(2).map(|it| [it[0], it[1]]))
+            };
+            if let Some((_, Ok(formulas))) = formulas
+                && (formulas.kept_nodes.is_empty() || is_chain())
+            {
                 window.units.extend(formulas.units.iter().cloned());
                 window
                     .groups
-                    .resize(window.units.len(), (id, formulas.kept_nodes));
+                    .resize(window.units.len(), (id, formulas.kept_nodes.clone()));
                 continue;
             }
             refusals.extend(formulas.and_then(|(at, it)| Some((at, (*it.as_ref().err()?)?))));
@@ -69,7 +79,7 @@ pub(super) fn cut(
                 reads: captured().flat_map(|it| &it.reads).cloned().collect(),
                 writes: captured().flat_map(|it| &it.writes).cloned().collect(),
             });
-            window.groups.push((id, group.nodes.len()));
+            window.groups.push((id, 0..group.nodes.len()));
         }
     }
     Windows {
@@ -91,6 +101,8 @@ fn private_values(trace: &Trace, lowered: &[Lowered], homes: &[Option<usize>]) -
         let next = barriers.get(barriers.partition_point(|it| Some(it.end) <= value.allocated));
         value.is_temporary() && next.is_none_or(|it| Some(it.start) > value.freed)
     }));
+    // Those of the operators' partial results.
+    is_private.resize(trace.values.len() + lowered.len(), true);
     let mut seen_in = HashMap::<ValueId, _>::new();
     for (Lowered { captured, .. }, &home) in lowered.iter().zip(homes) {
         for value in captured

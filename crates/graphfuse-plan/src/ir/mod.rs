@@ -7,6 +7,7 @@ mod map;
 pub(crate) mod op;
 pub(crate) mod parallel;
 mod reason;
+pub(crate) mod reduction;
 pub(crate) mod region;
 pub mod room;
 pub mod rules;

@@ -1,7 +1,10 @@
 //! What an operator does, exactly where a formula is known for it.
 
-use graphfuse_codegen::{DType, Formula, Tree};
+use std::sync::Arc;
 
+use graphfuse_codegen::{DType, Formula, Node};
+
+use super::reduction::Reduction;
 use super::view::View;
 
 /// A view, and the type of its elements.
@@ -18,23 +21,40 @@ pub struct Tensor {
 pub struct Statement {
     /// No two of its elements share an address.
     pub out: Tensor,
-    /// By their numbers in the formula. Each has the shape of `out`, and is apart from it or the same view.
+    /// By their numbers in the formula. Each has the shape of `out`, unless the form says otherwise, and is apart
+    /// from it or the same view.
     pub operands: Vec<Option<Tensor>>,
     /// It has the type of `out`.
     pub formula: Formula,
-    /// With one, operand 0 has one more axis, and the formula gets the sum along that.
-    pub sum: Option<SumOrder>,
+    /// Which elements the formula gets, and where its value goes.
+    pub form: Form,
     /// What it and the operator's later statements write whole, as the parts of a `cat` do.
     pub begins: Option<View>,
 }
 
-/// The order in which PyTorch adds a row.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct SumOrder {
-    /// Each lane adds its share of the row, and then the lanes are added.
-    pub tree: Tree,
-    /// The neighbours that a lane takes at once, each to a sum of its own. With 1, it has four sums that take turns.
-    pub vector: u64,
+/// How a [`Statement`]'s elements depend on its operands'.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Form {
+    /// Each on those at its own place.
+    Elementwise,
+    /// Operand 0 has its own length along the axis, and the index says where to read it.
+    Gather(Lookup),
+    /// `out` only numbers the elements. They go to this tensor, where the index says. The others stay.
+    Scatter(Lookup, Tensor),
+    /// The operands have more axes, which make up a row. The formula gets the last states.
+    Reduce(Arc<Reduction>),
+    /// `out` has two axes, and operands 0 and 1 a third, along which they are contiguous. The formula gets the sum of
+    /// their products as its state. The first is the same in every column, and the second in every row.
+    Product,
+}
+
+/// A place along one axis that operands decide.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Lookup {
+    /// The axis.
+    pub axis: usize,
+    /// It fails unless it lies within the axis.
+    pub index: Formula,
 }
 
 /// A statement, or captured nodes. Among work that may be reordered, it is known by its place in the capture's order.
@@ -58,6 +78,24 @@ pub struct Touch {
 }
 
 impl Statement {
+    /// The tensor that its values go to.
+    pub fn written(&self) -> &Tensor {
+        match &self.form {
+            Form::Scatter(_, to) => to,
+            _ => &self.out,
+        }
+    }
+
+    /// Visits every step of all its formulas.
+    pub fn each(&self, mut visit: impl FnMut(&Node)) {
+        self.formula.each(&mut visit);
+        match &self.form {
+            Form::Gather(it) | Form::Scatter(it, _) => it.index.each(&mut visit),
+            Form::Reduce(it) => it.step.iter().for_each(|it| it.each(&mut visit)),
+            Form::Elementwise | Form::Product => {}
+        }
+    }
+
     /// Each operand with its number.
     pub fn operands(&self) -> impl Iterator<Item = (usize, &Tensor)> {
         self.operands
@@ -70,7 +108,9 @@ impl Statement {
 impl Unit {
     /// Whether no byte of `view` keeps what it held before the unit's operator.
     pub fn surely_writes(&self, view: &View) -> bool {
-        (self.statement.as_ref())
-            .is_some_and(|it| it.begins.as_ref().unwrap_or(&it.out.view).contains(view))
+        self.statement.as_ref().is_some_and(|it| {
+            !matches!(it.form, Form::Scatter(..))
+                && it.begins.as_ref().unwrap_or(&it.out.view).contains(view)
+        })
     }
 }

@@ -99,6 +99,7 @@ impl<'a> Pass<'a> {
             words: Vec::new(),
             pointers: Vec::new(),
             resident_share: None,
+            bytes: Vec::new(),
         };
         let Capture { graph, args, .. } = self.capture;
         let node = |&at: &u32| {

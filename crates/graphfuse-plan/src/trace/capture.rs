@@ -38,6 +38,9 @@ pub struct KernelArgs {
     pub pointers: Vec<u64>,
     /// The share of the GPU that its blocks fill, if they all fit at once and may wait for one another.
     pub resident_share: Option<f32>,
+    /// Each argument, for a kernel that [may be launched again](super::Operator::may_relaunch).
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub bytes: Vec<Vec<u8>>,
 }
 
 /// Memory that the driver gave out in one piece.

@@ -31,6 +31,8 @@ pub struct Trace {
     pub graph: Plan,
     /// They need not cover every node.
     pub operators: Vec<Operator>,
+    /// For each node. It may end early.
+    pub(crate) args: Arc<[KernelArgs]>,
     /// For each operator, upper bounds on what its kernels touch, or why it is a barrier.
     pub accesses: Vec<Result<Accesses, Arc<str>>>,
     /// The allocator's blocks, one for each time that it gave one out.
@@ -61,6 +63,7 @@ impl Trace {
         let mut trace = Self {
             graph,
             operators: capture.operators.clone(),
+            args: capture.args.clone().into(),
             accesses: completed.accesses,
             values: completed.values,
             unnamed: completed.unnamed,

@@ -51,7 +51,25 @@ pub enum Effect {
     Transfer(Op),
 }
 
+/// Kernels that a framework cannot be asked to run by themselves, or with a given seed. Each touches only the tensors
+/// whose addresses are among its arguments.
+const RELAUNCHED: [&str; 5] = [
+    "nchwToNhwcKernel",
+    "nhwcToNchwKernel",
+    "fused_dropout_kernel",
+    "distribution_elementwise_grid_stride_kernel",
+    "bernoulli_tensor_cuda_kernel",
+];
+
 impl Operator {
+    /// Whether a formula is matched with this kernel of it by launching that on other memory.
+    pub fn may_relaunch(&self, kernel: &Kernel) -> bool {
+        self.call.is_some()
+            && kernel.attributes == Default::default()
+            && (kernel.is_pytorchs() || kernel.name.starts_with("_ZN5cudnn"))
+            && RELAUNCHED.iter().any(|it| kernel.name.contains(it))
+    }
+
     /// Whether a kernel of it may have a barrier over its whole grid, as cuDNN's persistent ones do.
     pub fn may_wait_for_own_blocks(&self, kernel: &Kernel) -> bool {
         self.barrier_reason.is_none() && (!self.is_builtin || kernel.name.contains("ersist"))

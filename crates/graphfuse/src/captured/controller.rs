@@ -83,6 +83,7 @@ impl Controller {
                 trace,
                 contexts: reading.contexts,
                 compiler: None,
+                scratch: None,
                 unedited: Unedited {
                     gpu,
                     graph: clone,
@@ -134,7 +135,7 @@ impl Controller {
         let job = Compiler::new(unedited.gpu, cache, build).and_then(|it| {
             Job::start(
                 compiler.insert(it).clone(),
-                trace.clone(),
+                (trace.clone(), unedited),
                 samples,
                 framework,
             )
@@ -162,6 +163,11 @@ impl Controller {
             objection.or(self.candidates.objection.take()),
         );
         if !all.is_empty() {
+            fused
+                .scratch
+                .clone()
+                .map_or(Ok(()), |it| self.graph.keep_alive(it))?;
+            self.original.scratch = fused.scratch;
             all.extend(self.candidate(self.favourite()).cloned());
             self.switch_to(0)?;
             (self.candidates.all, self.profile, self.timing) = (all, None, Timing::Guessed);

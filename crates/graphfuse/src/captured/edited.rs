@@ -86,6 +86,11 @@ impl EditedGraph {
         applied.map(drop)
     }
 
+    /// Makes it, its instances and their launches hold `value`.
+    pub fn keep_alive(&mut self, value: Arc<dyn Send + Sync>) -> Result<()> {
+        self.graph.keep_alive(Body::default(), value)
+    }
+
     /// Whether it still has the nodes and the edges that we left it with.
     pub fn has_its_shape(&mut self) -> Result<bool> {
         self.relist()?;

@@ -1,6 +1,7 @@
 //! A graph as it was captured, and running clones of it under other schedules.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use graphfuse_plan::Region;
 use graphfuse_plan::profile::with_before;
@@ -13,7 +14,7 @@ use rangemap::RangeSet;
 use super::contexts::Contexts;
 use super::driver_editor::{DriverEditor, Unedited};
 use super::editor::{self, Contents, Edit};
-use super::fusion::Compiler;
+use super::fusion::{Compiler, Scratch};
 use super::snapshot::{Bytes, Snapshot};
 use super::stamps;
 use crate::driver::{Body, Graph, Instance, Node};
@@ -25,6 +26,8 @@ pub(super) struct Original {
     pub unedited: Unedited,
     /// Once fusion has begun.
     pub compiler: Option<Compiler>,
+    /// Enough for every candidate. The owner's graph keeps it alive too.
+    pub scratch: Option<Arc<Scratch>>,
 }
 
 impl Original {
@@ -37,10 +40,17 @@ impl Original {
         schedule: &Schedule,
     ) -> Result<Vec<Vec<Node>>> {
         let launches = Vec::from_iter(schedule.kernels.iter().map(|it| &it.launch));
-        let generated = self
-            .compiler
-            .as_ref()
-            .map_or(Ok(Vec::new()), |it| it.commands(&launches))?;
+        let mut scratch = self.scratch.clone();
+        // Only the search for a fault makes other kernels than the candidates have.
+        if Scratch::bytes_for(&schedule.kernels) > scratch.as_ref().map_or(0, |it| it.bytes) {
+            scratch = Scratch::for_kernels(self.unedited.gpu, &schedule.kernels)?;
+            scratch
+                .clone()
+                .map_or(Ok(()), |it| graph.keep_alive(Body::default(), it))?;
+        }
+        let generated = self.compiler.as_ref().map_or(Ok(Vec::new()), |it| {
+            it.commands(&launches, scratch.map_or(0, |it| it.memory.address))
+        })?;
         let mut editor = DriverEditor {
             original: Some(&mut self.unedited),
             generated: &generated,

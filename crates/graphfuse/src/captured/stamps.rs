@@ -81,6 +81,7 @@ impl Stamps {
             function: STAMP.function(self.gpu, 0)?,
             blocks: 1,
             threads: 1,
+            shared_bytes: 0,
             argument,
         };
         self.count += 1;

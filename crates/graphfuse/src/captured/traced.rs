@@ -103,6 +103,11 @@ impl TracedGraph {
                         .words
                         .retain(|&it| reading.addresses.is_on_a_gpu(it));
                 }
+                if operator.may_relaunch(kernel)
+                    && let Ok(Some(arguments)) = graph.arguments(node, &mut cache)
+                {
+                    args[at].bytes = arguments.into_iter().map(Vec::from).collect();
+                }
                 if operator.may_wait_for_own_blocks(kernel) {
                     let blocks = kernel.grid.iter().map(|&it| u64::from(it)).product::<u64>();
                     let room = graph.resident_blocks(gpu.context, node).unwrap_or(blocks);

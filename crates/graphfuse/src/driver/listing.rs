@@ -14,6 +14,7 @@ use super::context::{Context, Entered, NodeContext, api};
 use super::graph::{Body, Edge, Graph, Node};
 use super::module::{Function, compiled_cluster, parameter_sizes, resident_blocks};
 use super::operation::Operation;
+use super::stream::Queue;
 use crate::error::Result;
 
 /// What a node does, as far as the driver tells.
@@ -332,6 +333,42 @@ impl Graph {
         let raw =
             ask(|it| unsafe { api.cuGraphAddKernelNode(it, self.body(body), null(), 0, &params) })?;
         Ok(self.enter_node(raw, body))
+    }
+
+    /// Launches what a kernel node does, with no attributes and with these arguments.
+    ///
+    /// # Safety
+    /// They must have the sizes of the node's own, and the kernel must be sound with them.
+    pub unsafe fn launch_like(
+        &mut self,
+        node: Node,
+        arguments: &[Vec<u8>],
+        queue: &Queue<'_>,
+    ) -> Result<()> {
+        let it = self.kernel_params(node)?;
+        let mut pointers = Vec::from_iter(arguments.iter().map(|it| it.as_ptr().cast_mut().cast()));
+        let function = if it.func.is_null() {
+            CUfunction(it.kern.0)
+        } else {
+            it.func
+        };
+        // SAFETY: a graph that can be used has its kernels loaded, and the caller vouches for the arguments, which the
+        // driver only copies.
+        Ok(unsafe {
+            api()?.cuLaunchKernel(
+                function,
+                it.grid_dim_x,
+                it.grid_dim_y,
+                it.grid_dim_z,
+                it.block_dim_x,
+                it.block_dim_y,
+                it.block_dim_z,
+                it.shared_mem_bytes,
+                queue.raw(),
+                pointers.as_mut_ptr(),
+                null_mut(),
+            )
+        }?)
     }
 
     /// It counts in instances that are made with `CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY`.

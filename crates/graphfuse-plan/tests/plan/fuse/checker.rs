@@ -4,7 +4,7 @@ use std::convert::Infallible;
 
 use graphfuse_codegen::{Body, DType, Formula, Node, Op, Step, Value};
 use graphfuse_plan::check::{self, Claim, Fault};
-use graphfuse_plan::fuse::{Statement, Tensor, Touch, Unit, body_alone};
+use graphfuse_plan::fuse::{Form, Statement, Tensor, Touch, Unit, body_alone};
 use graphfuse_plan::optimise::Origin;
 use graphfuse_plan::trace::Trace;
 use graphfuse_plan::tune::{self, Runner, Schedule, Verdict};
@@ -37,7 +37,7 @@ fn doubling(to: usize, from: usize) -> Unit {
         out: tensor(to),
         operands: vec![Some(tensor(from))],
         formula,
-        sum: None,
+        form: Form::Elementwise,
         begins: None,
     };
     Unit {

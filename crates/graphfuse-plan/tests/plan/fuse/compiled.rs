@@ -9,7 +9,7 @@ use graphfuse_codegen::PRELUDE;
 use graphfuse_plan::optimise::Origin;
 
 use super::program::{Program, START, scramble};
-use super::{assert_same_results, fused, random, shapes};
+use super::{assert_same_results, fused, random, scratch_bytes, shapes};
 
 const HOST: &str = include_str!("../../../../graphfuse-stand-in/src/host.hpp");
 
@@ -24,20 +24,26 @@ fn check(programs: &[Program]) {
         [HOST, include_str!("main.hpp"), PRELUDE].concat(),
         String::new(),
     );
-    for (at, it) in all
-        .iter()
-        .flat_map(|it| it.2.kernels.iter())
-        .map(|it| &it.launch)
-        .enumerate()
-    {
+    // Scratch memory follows a program's own.
+    let end = |it: &Program| it.before.bytes.len().next_multiple_of(256);
+    let launches = all.iter().flat_map(|it| {
+        it.2.kernels
+            .iter()
+            .map(|kernel| (&kernel.launch, end(it.0)))
+    });
+    for (at, (it, end)) in launches.enumerate() {
         source += &it.definition(&format!("k{at}"));
-        let words = String::from_iter(it.words.iter().map(|it| format!("{it}ull,")));
+        let words = String::from_iter(
+            it.argument(START + end as u64)
+                .iter()
+                .map(|it| format!("{it}ull,")),
+        );
         _ = writeln!(
             table,
             "{{[] {{ k{at}({{{{{words}}}}}); }}, {}, {}, {}}},",
             it.blocks,
             it.threads,
-            it.code.contains("sum_of_lanes")
+            it.code.contains("__shfl") || it.shared_bytes > 0
         );
     }
     let folder = tempfile::tempdir().unwrap();
@@ -72,6 +78,9 @@ fn check(programs: &[Program]) {
         (host.stdin.take().unwrap(), host.stdout.take().unwrap(), 0);
     for (case, (program, trace, variant)) in all.iter().enumerate() {
         let mut memory = program.before.clone();
+        memory
+            .bytes
+            .resize(end(program) + scratch_bytes(&variant.kernels), 0xff);
         for origin in &variant.origins {
             match origin {
                 Origin::Kept(id) => scramble(&mut memory, &trace.operators[id.index()]),

@@ -9,8 +9,8 @@ mod shapes;
 
 use std::sync::Arc;
 
-use graphfuse_codegen::{Memory, interpret};
-use graphfuse_plan::fuse::{self, Options, Variant};
+use graphfuse_codegen::{Bytes, DType, Launch, Memory, Scalar, interpret};
+use graphfuse_plan::fuse::{self, Generated, Options, Variant};
 use graphfuse_plan::optimise::Origin;
 use graphfuse_plan::order;
 use graphfuse_plan::trace::Trace;
@@ -43,12 +43,36 @@ fn fused(program: &Program) -> (Trace, Option<Arc<Variant>>) {
     (trace, fusion.variant)
 }
 
+fn scratch_bytes(kernels: &[Generated]) -> usize {
+    kernels
+        .iter()
+        .map(|it| it.launch.scratch_bytes as usize)
+        .fold(0, usize::max)
+}
+
+/// A program's memory, and scratch memory.
+struct Memories([Memory; 2]);
+
+impl Bytes for Memories {
+    fn read(&self, address: u64, dtype: DType) -> Scalar {
+        self.0[usize::from(address >= Launch::SCRATCH)].read(address, dtype)
+    }
+
+    fn write(&mut self, address: u64, value: Scalar) {
+        self.0[usize::from(address >= Launch::SCRATCH)].write(address, value)
+    }
+}
+
 /// Its nodes, their bodies and their rows each run in an order that `seed` picks.
 fn interpreted(program: &Program, trace: &Trace, schedule: &Schedule, seed: u64) -> Memory {
-    let mut memory = program.before.clone();
+    let scratch = Memory {
+        start: Launch::SCRATCH,
+        bytes: vec![0xff; scratch_bytes(&schedule.kernels)],
+    };
+    let mut memory = Memories([program.before.clone(), scratch]);
     for id in order::shuffled(&schedule.plan, seed).unwrap() {
         match schedule.origins[id.index()] {
-            Origin::Kept(id) => scramble(&mut memory, &trace.operators[id.index()]),
+            Origin::Kept(id) => scramble(&mut memory.0[0], &trace.operators[id.index()]),
             Origin::Generated(at) => {
                 let bodies = schedule.kernels[at as usize].bodies.iter();
                 let mut rows = Vec::from_iter(
@@ -62,7 +86,8 @@ fn interpreted(program: &Program, trace: &Trace, schedule: &Schedule, seed: u64)
             Origin::Batch => unreachable!("no operator is called a transfer"),
         }
     }
-    memory
+    let [own, _] = memory.0;
+    own
 }
 
 /// In every byte that the program can still see, and has written or been given.

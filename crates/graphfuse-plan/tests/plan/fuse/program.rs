@@ -238,7 +238,7 @@ impl Program {
         let graph = &mut self.capture.graph;
         let id = graph.add(Kind::Kernel(
             Kernel {
-                name: "_ZN2at6kernel".into(),
+                name: format!("_ZN2at6native{}", kernel.name).into(),
                 ..kernel
             }
             .into(),
@@ -441,6 +441,7 @@ impl Program {
             ("keepdim", Arg::Number(Number::Bool(true))),
         ];
         let kernel = Kernel {
+            name: "reduce_kernel".into(),
             grid: [out.view.numel() as u32, 1, 1],
             block: [across, down, 1],
             ..Kernel::default()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import ctypes
 import functools
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -23,10 +24,21 @@ _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 def start_fusing(controller: _native.Controller, device: int) -> None:
     _stop_at_exit()
-    build = f"{torch.__version__} {torch.version.git_version} {torch.version.cuda} {_pytorch.cudnn_version()}"
+    libraries = torch.version.cuda, _pytorch.cudnn_version(), _cublas_version()
+    build = f"{torch.__version__} {torch.version.git_version} {libraries}"
     # A new thread has none of the program's modes.
     with ThreadPoolExecutor(1) as thread:
         thread.submit(controller.start_fusing, _cache_folder(), build, functools.partial(_run_on_gpu, device)).result()
+
+
+@functools.cache
+def _cublas_version() -> int | None:
+    """`None` unless it is a library of its own."""
+    try:
+        library = ctypes.CDLL(f"libcublasLt.so.{str(torch.version.cuda).partition('.')[0]}")
+    except OSError:
+        return None
+    return int(library.cublasLtGetVersion())
 
 
 def _cache_folder() -> str | None:
@@ -57,7 +69,7 @@ def run_calls(memory: torch.Tensor, calls: list[Call], places_results: bool) -> 
         if isinstance(value, list):
             return [given(name, it) for it in value]
         if not isinstance(value, tuple):
-            return getattr(torch, value) if name == "dtype" and value else value
+            return getattr(torch, value) if name.endswith("dtype") and value else value
         if not isinstance(value[0], tuple):
             return torch.tensor(value[0], dtype=getattr(torch, value[1]), device="cpu")
         address, shape, strides, size = value[0]
@@ -67,7 +79,7 @@ def run_calls(memory: torch.Tensor, calls: list[Call], places_results: bool) -> 
         if isinstance(result, list | tuple):
             for pair in zip(result, wanted, strict=True):
                 place(*pair)
-        elif isinstance(result, torch.Tensor) and _pytorch.address(result) != _pytorch.address(wanted):
+        elif isinstance(result, torch.Tensor) and wanted is not None and _pytorch.address(result) != _pytorch.address(wanted):
             wanted.view(_BITS[wanted.itemsize]).copy_(result.view(_BITS[result.itemsize]))
 
     for overload, args, wanted in calls:

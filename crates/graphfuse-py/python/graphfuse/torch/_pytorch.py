@@ -246,6 +246,11 @@ def large_pool(device: int) -> tuple[int, int, int]:
     return reserved, allocated, segments
 
 
+def requested_bytes(device: int) -> int:
+    """All that the allocator has ever been asked for."""
+    return int(_C._cuda_memoryStats(device)["requested_bytes"]["all"]["allocated"])
+
+
 def has_history() -> bool:
     return bool(_C._cuda_isHistoryEnabled())
 

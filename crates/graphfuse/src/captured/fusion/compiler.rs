@@ -54,8 +54,8 @@ impl Compiler {
         })
     }
 
-    /// It compiles those that neither this process nor the cache has.
-    pub fn commands(&self, launches: &[&Launch]) -> Result<Vec<Command>> {
+    /// It compiles those that neither this process nor the cache has. Their scratch memory begins at this address.
+    pub fn commands(&self, launches: &[&Launch], scratch: u64) -> Result<Vec<Command>> {
         let symbol = |it: &&Launch| {
             format!(
                 "{}_{}",
@@ -111,7 +111,8 @@ impl Compiler {
             function: loaded[symbol],
             blocks: launch.blocks,
             threads: launch.threads,
-            argument: bytemuck::cast_slice(&launch.words).into(),
+            shared_bytes: launch.shared_bytes,
+            argument: bytemuck::cast_slice(&launch.argument(scratch)).into(),
         };
         Ok(all.map(command).collect())
     }
@@ -135,11 +136,18 @@ impl Compiler {
         let wanted = Vec::from_iter(
             kernels
                 .iter()
-                .map(|(&symbol, it)| (symbol, size_of_val(&it.words[..]))),
+                .map(|(&symbol, it)| (symbol, size_of_val(&it.argument(0)[..]))),
         );
         // SAFETY: NVRTC made the cubin, and the cache has checked its digest. A symbol is a digest of its kernel's
         // code, which states the one parameter's size.
         let functions = unsafe { load_cubin(self.gpu.context, cubin, &wanted) }?;
+        for (function, _) in functions
+            .iter()
+            .zip(kernels.values())
+            .filter(|it| it.1.shared_bytes > 0)
+        {
+            function.allow_all_shared_memory()?;
+        }
         Ok(wanted
             .iter()
             .zip(functions)

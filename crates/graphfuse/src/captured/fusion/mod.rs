@@ -8,13 +8,15 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
-use graphfuse_plan::fuse::{self, Refusal};
+use graphfuse_plan::fuse::{self, Generated, Refusal};
 use graphfuse_plan::trace::Trace;
 use graphfuse_plan::tune::Candidates;
 
 pub(super) use compiler::Compiler;
 pub use trials::{Framework, SampleCalls};
 
+use super::driver_editor::Unedited;
+use crate::device::{Gpu, PooledMemory};
 use crate::interrupt::poll_until;
 use crate::mutex::lock;
 use crate::{Error, Result};
@@ -39,17 +41,45 @@ pub(super) struct Fused {
     /// Their kernels are loaded.
     pub candidates: Candidates,
     pub refusals: Vec<(usize, Refusal)>,
+    pub scratch: Option<Arc<Scratch>>,
+}
+
+/// Where generated kernels leave partial results for one another.
+pub(super) struct Scratch {
+    pub memory: PooledMemory,
+    pub bytes: u64,
+}
+
+impl Scratch {
+    /// `None` if these need none.
+    pub fn for_kernels(gpu: &'static Gpu, kernels: &[Generated]) -> Result<Option<Arc<Self>>> {
+        let new = |bytes: u64| {
+            PooledMemory::unspecified(gpu, bytes as usize)
+                .map(|memory| Arc::new(Self { memory, bytes }))
+        };
+        Some(Self::bytes_for(kernels))
+            .filter(|&it| it > 0)
+            .map(new)
+            .transpose()
+    }
+
+    pub fn bytes_for(kernels: &[Generated]) -> u64 {
+        kernels
+            .iter()
+            .map(|it| it.launch.scratch_bytes)
+            .fold(0, u64::max)
+    }
 }
 
 impl Job {
     /// The framework runs its samples before this returns.
     pub fn start(
         compiler: Compiler,
-        trace: Trace,
+        (trace, captured): (Trace, &mut Unedited),
         samples: Vec<fuse::Sample>,
         framework: Framework<'_>,
     ) -> Result<Self> {
-        trials::open(&compiler, &samples, framework)?;
+        trials::open(&compiler, (&trace, captured), &samples, framework)?;
         let is_wanted = Arc::new(());
         let owner = Arc::downgrade(&is_wanted);
         let work = move || {
@@ -63,16 +93,21 @@ impl Job {
             let matches = trials::close(&compiler, &samples, || go_on(true))?;
             go_on(owner.strong_count() > 0)?;
             let fusion = fuse::fuse(&trace, &matches.into(), Default::default());
-            let mut candidates = Candidates::default();
+            let (mut candidates, mut scratch) = (Candidates::default(), None);
             if let Some(variant) = &fusion.variant {
                 go_on(owner.strong_count() > 0)?;
-                compiler.commands(&Vec::from_iter(variant.kernels.iter().map(|it| &it.launch)))?;
+                compiler.commands(
+                    &Vec::from_iter(variant.kernels.iter().map(|it| &it.launch)),
+                    0,
+                )?;
+                scratch = Scratch::for_kernels(compiler.gpu, &variant.kernels)?;
                 candidates = trace.candidates(Some(variant));
             }
             candidates.objection = fusion.objection.or(candidates.objection);
             Ok(Fused {
                 candidates,
                 refusals: fusion.refusals,
+                scratch,
             })
         };
         let thread = std::thread::Builder::new()

@@ -4,13 +4,14 @@
 
 use std::collections::HashMap;
 use std::ffi::c_void;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use graphfuse_codegen::{Launch, render};
 use graphfuse_plan::Region;
-use graphfuse_plan::fuse::{Matches, Sample, Statement, body_alone, node_name};
-use graphfuse_plan::trace::Call;
+use graphfuse_plan::fuse::{Matches, Sample, Statement, body_alone, relaunches};
+use graphfuse_plan::trace::{Call, Trace};
 
+use super::super::driver_editor::Unedited;
 use super::super::read::read;
 use super::compiler::Compiler;
 use crate::Result;
@@ -35,7 +36,7 @@ pub type Framework<'a> = &'a mut dyn FnMut(SampleCalls<'_>) -> bool;
 
 enum Trial {
     /// What the framework has left in the sample's memory.
-    Open(Vec<u8>),
+    Open(Arc<[u8]>),
     Done(Option<usize>),
 }
 
@@ -45,8 +46,10 @@ fn trials(gpu: &Gpu) -> MutexGuard<'static, HashMap<Sample, Trial>> {
 }
 
 /// Has the framework run each sample that neither this process nor the cache knows.
+#[allow(unsafe_code)]
 pub(super) fn open(
     compiler: &Compiler,
+    (trace, captured): (&Trace, &mut Unedited),
     samples: &[Sample],
     framework: Framework<'_>,
 ) -> Result<()> {
@@ -75,6 +78,12 @@ pub(super) fn open(
         none => none.insert(Stream::new(gpu.context)?),
     };
     let scratch = PooledMemory::unspecified(gpu, bytes as usize)?;
+    let has_relaunches = new.iter().any(|it| it.is_relaunched());
+    let relaunches = if has_relaunches {
+        relaunches(trace, scratch.address)
+    } else {
+        HashMap::new()
+    };
     for sample in new {
         let (calls, mut bytes) = (
             Vec::from_iter(sample.calls(scratch.address)),
@@ -91,18 +100,37 @@ pub(super) fn open(
             })
         };
         scratch.write(&bytes)?;
-        let has_run = run(&calls, true);
+        let mut is_same = match relaunches.get(sample) {
+            Some(it) => {
+                // SAFETY: the arguments are the node's, but for the addresses of all that its kernel touches. Those
+                // point at tensors of the same layouts in `scratch`, which outlives the wait below.
+                unsafe {
+                    captured.graph.launch_like(
+                        captured.nodes[it.node.index()],
+                        &it.arguments,
+                        &stream.queue()?,
+                    )
+                }
+                .is_ok()
+            }
+            None => !sample.is_relaunched() && run(&calls, true),
+        };
         stream.queue()?.synchronize()?;
         scratch.read(&mut bytes)?;
 
-        let capture = stream.begin_capture()?;
-        let has_run = has_run && run(&calls[..1], false);
-        let made = capture.end().and_then(|mut graph| read(&mut graph, false));
-        let names =
-            made.map(|it| Vec::from_iter(it.input.plan.nodes.iter().map(|it| node_name(&it.kind))));
-        let is_same = has_run && names.is_ok_and(|it| sample.has_nodes(&it));
+        if is_same && !sample.is_relaunched() {
+            let capture = stream.begin_capture()?;
+            let has_run = run(&calls[..1], false);
+            let made = capture.end().and_then(|mut graph| read(&mut graph, false));
+            is_same = has_run
+                && made.is_ok_and(|it| {
+                    sample.has_nodes(&Vec::from_iter(
+                        it.input.plan.nodes.iter().map(|it| &it.kind),
+                    ))
+                });
+        }
         trials(gpu).entry(sample.clone()).or_insert(if is_same {
-            Trial::Open(bytes)
+            Trial::Open(bytes.into())
         } else {
             Trial::Done(None)
         });
@@ -122,7 +150,7 @@ pub(super) fn close(
         Trial::Done(_) => None,
     };
     let open = Vec::from_iter(samples.iter().filter_map(expected));
-    if let Some(bytes) = open.iter().map(|it| it.0.bytes()).max() {
+    if let Some(bytes) = open.iter().map(|it| it.0.bytes_with_scratch()).max() {
         let (scratch, stream) = (
             PooledMemory::unspecified(gpu, bytes as usize)?,
             Stream::new(gpu.context)?,
@@ -157,7 +185,7 @@ pub(super) fn close(
                 }
             }
             let mut commands = compiler
-                .commands(&Vec::from_iter(round.iter().flat_map(|it| &it.3.1)))?
+                .commands(&Vec::from_iter(round.iter().flat_map(|it| &it.3.1)), 0)?
                 .into_iter();
             for (sample, expected, formulas, (formula, launches, statements)) in round {
                 let (mut bytes, queue) = (
@@ -171,7 +199,7 @@ pub(super) fn close(
                     .try_for_each(|it| queue.enqueue(&it.operation()));
                 queue.synchronize().and(launched)?;
                 scratch.read(&mut bytes)?;
-                match bytes == expected {
+                match *bytes == *expected {
                     true => settle(sample, Some(formula)),
                     false => open.push((sample, expected, formulas)),
                 }

@@ -340,6 +340,7 @@ impl Lowerer {
             function: CONDITION.function(self.gpu, 0)?,
             blocks: 1,
             threads: 1,
+            shared_bytes: 0,
             argument: bytemuck::bytes_of(&[handle, value]).into(),
         };
         let first = [self.add(&set.operation(), after)?];

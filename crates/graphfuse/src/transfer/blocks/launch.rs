@@ -173,6 +173,7 @@ impl Launcher {
                 function,
                 blocks: grid as u32,
                 threads,
+                shared_bytes: 0,
                 argument,
             })
         };

@@ -19,6 +19,7 @@ pub(crate) enum Command {
         function: &'static Function,
         blocks: u32,
         threads: u32,
+        shared_bytes: u32,
         argument: Vec<u8>,
     },
     Fill {
@@ -69,6 +70,7 @@ impl Command {
             function,
             blocks,
             threads,
+            shared_bytes: 0,
             argument,
         })
     }
@@ -80,11 +82,13 @@ impl Command {
                 function,
                 blocks,
                 threads,
+                shared_bytes,
                 ref argument,
             } => {
                 let config = Config {
                     grid: [blocks, 1, 1],
                     block: [threads, 1, 1],
+                    shared_bytes,
                     ..Config::default()
                 };
                 Operation::Kernel(function, config, argument)

@@ -201,6 +201,7 @@ fn kernel(gpu: &Gpu, which: BatchKernel, blocks: u32, argument: Vec<u8>) -> Resu
         function: which.function(gpu)?,
         blocks,
         threads: if which == BatchKernel::FewBytes { 4 } else { 1 } << BLOCK_SHIFT,
+        shared_bytes: 0,
         argument,
     })
 }

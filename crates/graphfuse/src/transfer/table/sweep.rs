@@ -97,6 +97,7 @@ impl Sweep {
             function,
             blocks: blocks as u32,
             threads: BLOCK as u32,
+            shared_bytes: 0,
             argument: bytes_of(&args).to_vec(),
         });
         Ok(Self { commands, scratch })

@@ -39,6 +39,9 @@ def describe(value: Any, device: Any) -> Any:
         return value
     if kind in (list, tuple):
         return [describe(it, device) for it in value]
+    if kind is torch.Generator:
+        # The kernel's arguments tell where its state is.
+        return None
     if kind is torch.dtype:
         return str(value).removeprefix("torch.")
     if isinstance(value, torch.Tensor) and is_strided(value) and not (value.is_conj() or value.is_neg()):

@@ -54,14 +54,14 @@ class Holder:
             self._first = self._first[0], min(self._first[1], self._large_pool()[1]), 0
         if self._large.limit and any(it.nbytes > self._largest for it in results):
             self._large.limit = 0
-        self.watch(it.untyped_storage() for it in tensors if self._may_hold(storage_span(it)[1]))
+        self.watch(it.untyped_storage() for it in tensors if self.may_hold(storage_span(it)[1]))
 
-    def _may_hold(self, size: int) -> bool:
+    def may_hold(self, size: int) -> bool:
         return 0 < size <= (self._large if size > MIB else self._small).limit
 
     def watch(self, storages: Iterable[Any]) -> None:
         for storage in storages:
-            if self._may_hold(size := storage.nbytes()):
+            if self.may_hold(size := storage.nbytes()):
                 self._alive[storage._cdata] = storage, size, self._now
 
     def make_room(self) -> list[int]:

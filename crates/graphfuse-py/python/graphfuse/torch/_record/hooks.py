@@ -21,6 +21,7 @@ from .tracer import OUTSIDE, Start, Tracer
 
 _NUMBERS = frozenset([bool, int, float, complex])
 _CONVOLUTION_BACKWARD = "aten::convolution_backward"
+_CONVOLUTIONS = frozenset([_CONVOLUTION_BACKWARD, "aten::cudnn_convolution", "aten::cudnn_convolution_transpose"])
 
 dispatch_key = functools.cache(_pytorch.DispatchKey)
 _tracer: Tracer | None = None
@@ -73,6 +74,7 @@ def _dispatch(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     if any(_holds_number(args[at]) for at, _, _ in schema.tensors if at < len(args)):
         call = functools.partial(key.wrapping_numbers, call)
     start = tracer and tracer.start()
+    requested = _privately(tracer, _requested_bytes) if tracer and name in _CONVOLUTIONS else None
     if schema.is_opened:
         result = call()
     else:
@@ -80,7 +82,21 @@ def _dispatch(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
             result = call()
     if tracer and start:
         _privately(tracer, _note_operator, start, schema, args, kwargs, result)
+        if requested is not None:
+            _privately(tracer, _hold_workspace, requested, result)
     return result
+
+
+def _requested_bytes(tracer: Tracer) -> int | None:
+    """`None` unless fusion has a use for them."""
+    is_fusing = tracer.device.type == "cuda" and tracer.has_formula(_CONVOLUTION_BACKWARD)
+    return _pytorch.requested_bytes(tracer.device.index) if is_fusing else None
+
+
+def _hold_workspace(tracer: Tracer, requested: int, result: Any) -> None:
+    """With a workspace of its own, the next convolution's weights are transposed while this one runs."""
+    results = sum(it.nbytes for it in tensors_in(result))
+    tracer.hold_freed(_pytorch.requested_bytes(tracer.device.index) - requested - results)
 
 
 def _holds_number(value: Any) -> bool:

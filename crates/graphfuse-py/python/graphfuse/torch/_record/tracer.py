@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
+import torch
+
 from ..._arrays.array import Array
 from ..._transfers.observer import Launch
 from .._pytorch import Span, explained, exported_storages, storage_id
@@ -125,6 +127,11 @@ class Tracer:
         operator.barrier_reason, self._operators[start.operators :] = reason, [operator]
         self._holder.note(used, () if reason else results)
         return operator
+
+    def hold_freed(self, size: int) -> None:
+        """The last operator has allocated a block of this size, and freed it. The allocator hands that out first."""
+        if self._holder.may_hold(size):
+            self._holder.watch([torch.empty(size, dtype=torch.uint8, device=self.device).untyped_storage()])
 
     def note_launch(self, start: Start, nodes: tuple[int, int], launch: Launch) -> None:
         """Comes after a batch or a block copy."""

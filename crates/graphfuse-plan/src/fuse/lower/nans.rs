@@ -3,7 +3,7 @@
 //! In PyTorch's kernels that follows from the order in which its compiler happened to put the operands, and it may
 //! have picked another for the last block, which has code of its own.
 
-use graphfuse_codegen::{DType, Formula, Node, Op};
+use graphfuse_codegen::{Formula, Op};
 
 use crate::ir::statement::Statement;
 
@@ -28,7 +28,7 @@ pub(super) fn in_order(statement: Statement, order: usize) -> Option<Statement> 
         end if end == numel => full,
         end => {
             let sides = [
-                Formula::new(DType::I64, Node::Position),
+                Formula::position(1, None),
                 Formula::constant((end as i64).into()),
             ];
             Formula::select(&Formula::apply(Op::named("lt")?, &sides)?, &full, &last)
