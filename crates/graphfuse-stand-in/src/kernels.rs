@@ -1,6 +1,7 @@
 //! What the kernels do: graphfuse's own, and those of its tests. Each is one plain loop here.
 
 use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hasher};
 use std::time::Duration;
 
 use bytemuck::{Pod, bytes_of, pod_read_unaligned};
@@ -95,6 +96,12 @@ pub(crate) fn run(kernel: &Kernel, conditions: &mut HashMap<u64, u32>) -> Outcom
         "sweep" => sweep(args),
         "blocks" | "blocks_surveyed" => blocks(args, 2),
         "blocks_map" | "blocks_reorder" => blocks(args, 1),
+        "digest" => (0..u64::from(kernel.params.0.grid_dim_x)).try_for_each(|block| {
+            let piece = at::<u64>(args, 0) + 24 * block;
+            let ([start, bytes], mut hasher) = (load::<[u64; 2]>(piece)?, DefaultHasher::new());
+            hasher.write(&read(start, bytes as usize)?);
+            store(piece + 16, hasher.finish())
+        }),
         "stamp" => {
             let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
             store(at(args, 0), now.as_nanos() as u64)

@@ -15,7 +15,7 @@ use super::contexts::Contexts;
 use super::driver_editor::{DriverEditor, Unedited};
 use super::editor::{self, Contents, Edit};
 use super::fusion::{Compiler, Scratch};
-use super::snapshot::{Bytes, Snapshot};
+use super::snapshot::{Expected, Snapshot};
 use super::stamps;
 use crate::driver::{Body, Graph, Instance, Node};
 use crate::{Error, Profile, Result};
@@ -95,7 +95,7 @@ impl Original {
     pub fn profile(&mut self, candidate: Option<&Candidate>, memory: &[Region]) -> Result<Profile> {
         let (gpu, original) = (self.unedited.gpu, self.trace.original());
         let launches = stamps::LAUNCHES >> u32::from(candidate.is_some());
-        let profile = Snapshot::during(gpu, &self.writes(memory), |snapshot| {
+        let profile = Snapshot::during(gpu, [&self.writes(memory), &[]], |snapshot| {
             let mut profile = |schedule: &Schedule, before: Option<&Profile>| {
                 let (mut graph, runs) = self.clone_with(schedule)?;
                 let (sources, runs) = (self.trace.sources(schedule), runs.into_iter().enumerate());
@@ -133,7 +133,7 @@ impl Original {
         if candidates.is_empty() && least == 0 {
             return Ok(tuner.turn());
         }
-        Snapshot::during(self.unedited.gpu, &self.writes(memory), |snapshot| {
+        Snapshot::during(self.unedited.gpu, [&self.writes(memory), &[]], |snapshot| {
             let schedules = [&original]
                 .into_iter()
                 .chain(candidates.iter().map(|it| &it.schedule));
@@ -158,16 +158,26 @@ impl Original {
         memory: &[Region],
         freed: RangeSet<u64>,
     ) -> Result<Verification> {
-        let trace = self.trace.clone();
+        let (trace, all) = (
+            self.trace.clone(),
+            [&self.trace.writes().0, memory].concat(),
+        );
         Snapshot::during(
             self.unedited.gpu,
-            &[&trace.writes().0, memory].concat(),
+            // What a user has declared is being tested, so it may write anything.
+            [
+                &if trace.operators.iter().all(|it| it.is_builtin) {
+                    self.writes(memory)
+                } else {
+                    all
+                },
+                memory,
+            ],
             |snapshot| {
                 let mut clones = Clones {
                     original: self,
                     snapshot,
                     freed,
-                    filled: RangeSet::new(),
                     expected: None,
                 };
                 tune::verify(&trace, candidate, &mut clones)
@@ -180,19 +190,20 @@ struct Clones<'a> {
     original: &'a mut Original,
     snapshot: &'a Snapshot,
     freed: RangeSet<u64>,
-    /// As [`Runner::expect`] has been told.
-    filled: RangeSet<u64>,
-    expected: Option<Bytes>,
+    expected: Option<Expected>,
 }
 
 impl Runner for Clones<'_> {
     type Error = Error;
 
     fn expect(&mut self, schedule: &Schedule, filled: &[Region]) -> Result<()> {
-        (self.expected, self.filled) = (None, filled.iter().map(Region::span).collect());
+        self.expected = None;
         self.snapshot
             .run(&mut self.original.instantiate(self.snapshot, schedule)?)?;
-        self.expected = Some(self.snapshot.bytes()?);
+        self.expected = Some(
+            self.snapshot
+                .expected(&self.freed, &filled.iter().map(Region::span).collect())?,
+        );
         Ok(())
     }
 
@@ -209,7 +220,7 @@ impl Runner for Clones<'_> {
                 0 => self.snapshot.run(&mut instance).map(drop),
                 _ => self.snapshot.run_disturbed(&mut instance),
             }?;
-            differs = differs || self.snapshot.differs(expected, ignored, &self.filled)?;
+            differs = differs || self.snapshot.differs(expected, ignored)?;
         }
         Ok(differs)
     }

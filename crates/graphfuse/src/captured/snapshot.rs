@@ -1,5 +1,7 @@
 //! Running graphs from one state of memory, and putting that state back.
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::ops::Range;
 use std::time::Instant;
@@ -12,12 +14,12 @@ use graphfuse_sys::CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY;
 use rangemap::RangeSet;
 
 use super::addresses::AddressMap;
+use super::digests::Digests;
+use super::progress::Progress;
 use crate::device::Gpu;
 use crate::driver::{Event, Graph, Instance, Memory, Operation, Stream};
-use crate::{Device, ErrorKind, Result};
+use crate::{Device, Error, ErrorKind, Result};
 
-/// The most bytes that are fetched at once to be compared.
-const CHUNK: u64 = 16 << 20;
 /// A fill of this many bytes has blocks for the whole GPU.
 const DISTURBANCE: u64 = 4 << 20;
 const MOST_DISTURBANCES: usize = 4000;
@@ -28,40 +30,74 @@ pub(super) struct Snapshot {
     /// The memory, and its copy.
     pieces: Vec<[Region; 2]>,
     copy: Option<Memory>,
+    /// For a copy on the host, from which only the pieces that have changed are worth fetching.
+    saved: Option<Digests>,
+    progress: RefCell<Progress>,
 }
 
 /// What some memory held.
-pub(super) struct Bytes(Vec<Vec<u8>>);
+pub(super) struct Expected {
+    digests: Digests,
+    /// The bytes of the blocks in which only some count, by their starts.
+    filled: BTreeMap<u64, Vec<u8>>,
+}
+
+fn room_for(span: &Range<u64>) -> u64 {
+    (span.end - span.start).next_multiple_of(256)
+}
 
 impl Snapshot {
-    /// Runs `work` once the GPU is idle. Then `regions` hold what they do now, also after an error.
+    /// Runs `work` once the GPU is idle. Then `needed` holds what it does now, also after an error. So does `wanted`, if
+    /// the GPU has room for a copy of that too.
     pub fn during<R>(
         gpu: &'static Gpu,
-        regions: &[Region],
+        [needed, wanted]: [&[Region]; 2],
         work: impl FnOnce(&Self) -> Result<R>,
     ) -> Result<R> {
         gpu.context.synchronize()?;
-        let spans = within_allocations(regions);
-        let room_for = |span: &Range<u64>| (span.end - span.start).next_multiple_of(256);
-        let bytes = spans.iter().map(room_for).sum::<u64>().max(1) as usize;
-        let copy = match gpu.allocate(bytes, false) {
-            Err(error) if error.kind() == ErrorKind::OutOfMemory => gpu.allocate(bytes, true),
-            other => other,
-        }?;
+        let mut progress = Progress::new();
+        let allocate = |regions: &[Region], is_on_host| {
+            let spans = within_allocations(regions);
+            let bytes = spans.iter().map(room_for).sum::<u64>().max(1);
+            gpu.allocate(bytes as usize, is_on_host)
+                .map(|it| (it, spans, is_on_host))
+        };
+        let or = |error: Error, next: &mut dyn FnMut() -> Result<_>| match error.kind() {
+            ErrorKind::OutOfMemory => next(),
+            _ => Err(error),
+        };
+        let mut on_host = || {
+            let gib = within_allocations(needed).iter().map(room_for).sum::<u64>() as f64
+                / f64::from(1 << 30);
+            progress.say(format_args!(
+                "the GPU has no room for a copy of {gib:.1} GiB, so that goes to the host"
+            ));
+            let neither = format!(
+                "neither the GPU nor the host has room for a copy of the {gib:.1} GiB that the graph may write"
+            );
+            allocate(needed, true).map_err(|it| it.at(neither))
+        };
+        let (copy, spans, is_on_host) = allocate(&[needed, wanted].concat(), false)
+            .or_else(|it| or(it, &mut || allocate(needed, false)))
+            .or_else(|it| or(it, &mut on_host))?;
         let mut next = copy.address();
         let piece = |span: &Range<u64>| {
             next += room_for(span);
             [span.start, next - room_for(span)]
                 .map(|at| Region::linear(at, span.end - span.start).expect("it is not empty"))
         };
-        let pieces = spans.iter().map(piece).collect();
+        let stream = Stream::new(gpu.context)?;
         let mut snapshot = Self {
             gpu,
-            stream: Stream::new(gpu.context)?,
-            pieces,
+            pieces: spans.iter().map(piece).collect(),
+            saved: is_on_host
+                .then(|| Digests::new(gpu, spans.into_iter(), &stream))
+                .transpose()?,
+            stream,
             copy: Some(copy),
+            progress: progress.into(),
         };
-        let saved = snapshot.copy_all(|[memory, copy]| (copy, memory));
+        let saved = snapshot.copy_all(snapshot.pieces.iter().map(|&[memory, copy]| [copy, memory]));
         let outcome = saved.clone().and_then(|()| work(&snapshot));
         // A second try, since the user's state depends on it and the first may only have been interrupted.
         let finish = || {
@@ -79,14 +115,31 @@ impl Snapshot {
         outcome
     }
 
-    fn copy_all(&self, sides: fn([Region; 2]) -> (Region, Region)) -> Result<()> {
+    fn copy_all(&self, mut sides: impl Iterator<Item = [Region; 2]>) -> Result<()> {
         let queue = self.stream.queue()?;
-        let mut sides = self.pieces.iter().map(|&piece| sides(piece));
-        sides.try_for_each(|(dst, src)| queue.enqueue(&Operation::Copy { dst, src }))
+        sides.try_for_each(|[dst, src]| queue.enqueue(&Operation::Copy { dst, src }))
     }
 
     fn restore(&self) -> Result<()> {
-        self.copy_all(|[memory, copy]| (memory, copy))
+        let Some(saved) = &self.saved else {
+            return self.copy_all(self.pieces.iter().copied());
+        };
+        let with_copy = |part: Region| {
+            let [memory, copy] = self.pieces[self
+                .pieces
+                .partition_point(|it| it[0].end() <= part.start())];
+            let start = copy.start() + part.start() - memory.start();
+            [
+                part,
+                Region::linear(start, part.bytes()).expect("it is not empty"),
+            ]
+        };
+        self.copy_all(saved.changed(&self.stream)?.into_iter().map(with_copy))
+    }
+
+    fn prepare_run(&self) -> Result<()> {
+        self.progress.borrow_mut().count_run()?;
+        self.restore()
     }
 
     fn wait(&self) -> Result<()> {
@@ -114,7 +167,7 @@ impl Snapshot {
             Event::new(self.gpu.context)?.into(),
         ];
         let (queue, other) = (self.stream.queue()?, other.queue()?);
-        self.restore()?;
+        self.prepare_run()?;
         queue.enqueue(&Operation::Record(&start))?;
         other.follow(&start)?;
         instance.launch(&queue)?;
@@ -145,7 +198,7 @@ impl Snapshot {
             Event::new(self.gpu.context)?.into(),
             Event::new(self.gpu.context)?.into(),
         ];
-        self.restore()?;
+        self.prepare_run()?;
         let queue = self.stream.queue()?;
         queue.enqueue(&Operation::Record(&start))?;
         let began = Instant::now();
@@ -161,52 +214,48 @@ impl Snapshot {
             * 1e6)
     }
 
-    fn chunks(&self) -> impl Iterator<Item = Region> {
-        self.pieces.iter().flat_map(|[memory, _]| {
-            let starts = (memory.start()..memory.end()).step_by(CHUNK as usize);
-            starts.filter_map(|start| Region::linear(start, CHUNK.min(memory.end() - start)))
-        })
-    }
-
-    fn fetch(&self, chunk: Region, bytes: &mut Vec<u8>) -> Result<()> {
-        room::reserve(bytes, (chunk.bytes() as usize).saturating_sub(bytes.len()))?;
-        bytes.resize(chunk.bytes() as usize, 0);
-        self.gpu.context.download(bytes, chunk)
-    }
-
-    pub fn bytes(&self) -> Result<Bytes> {
-        let fetched = |chunk| {
-            let mut bytes = Vec::new();
-            self.fetch(chunk, &mut bytes).map(|()| bytes)
-        };
-        self.chunks().map(fetched).collect::<Result<_>>().map(Bytes)
-    }
-
-    /// Whether some byte is no longer as `expected`, that is neither `ignored` nor `filled` and never written.
-    pub fn differs(
-        &self,
-        expected: &Bytes,
-        ignored: &RangeSet<u64>,
-        filled: &RangeSet<u64>,
-    ) -> Result<bool> {
+    fn fetch(&self, piece: Region) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
-        for (chunk, expected) in self.chunks().zip(&expected.0) {
-            let span = chunk.start()..chunk.end();
-            let offsets = |gap: Range<u64>| {
-                (gap.start - span.start) as usize..(gap.end - span.start) as usize
+        room::reserve(&mut bytes, piece.bytes() as usize)?;
+        bytes.resize(piece.bytes() as usize, 0);
+        self.gpu.context.download(&mut bytes, piece).map(|()| bytes)
+    }
+
+    /// What it holds now. Later comparisons may leave out `ignored`, and bytes in `filled` that are never written.
+    pub fn expected(&self, ignored: &RangeSet<u64>, filled: &RangeSet<u64>) -> Result<Expected> {
+        let cut = |span: Range<u64>, by: &RangeSet<u64>| {
+            let within = by
+                .overlapping(&span)
+                .map(|it| it.start.max(span.start)..it.end.min(span.end));
+            Vec::from_iter(within.chain(by.gaps(&span)))
+        };
+        let all = self.pieces.iter().flat_map(|it| cut(it[0].span(), ignored));
+        let spans = Vec::from_iter(all.flat_map(|it| cut(it, filled)));
+        let digests = Digests::new(self.gpu, spans.iter().cloned(), &self.stream)?;
+        let blocks = spans
+            .iter()
+            .filter(|it| filled.overlaps(it))
+            .filter_map(|it| Region::linear(it.start, it.end - it.start));
+        let filled = blocks
+            .map(|it| Ok((it.start(), self.fetch(it)?)))
+            .collect::<Result<_>>()?;
+        Ok(Expected { digests, filled })
+    }
+
+    /// Whether some byte that counts is no longer as `expected`. `ignored` is what that was told, or nothing.
+    pub fn differs(&self, expected: &Expected, ignored: &RangeSet<u64>) -> Result<bool> {
+        for piece in expected.digests.changed(&self.stream)? {
+            let block = expected.filled.range(..=piece.start()).next_back();
+            let before = block.and_then(|(start, bytes)| {
+                bytes.get((piece.start() - start) as usize..(piece.end() - start) as usize)
+            });
+            let counts = |(now, &before): (u8, &u8)| now != before && before != UNWRITTEN;
+            let differs = match before {
+                _ if ignored.contains(&piece.start()) => false,
+                Some(before) => self.fetch(piece)?.into_iter().zip(before).any(counts),
+                None => true,
             };
-            let compared = Vec::from_iter(ignored.gaps(&span).map(offsets));
-            if !compared.is_empty() {
-                self.fetch(chunk, &mut bytes)?;
-            }
-            let counts = |at: usize| {
-                expected[at] != UNWRITTEN || !filled.contains(&(span.start + at as u64))
-            };
-            let mut unequal = compared
-                .into_iter()
-                .filter(|it| bytes[it.clone()] != expected[it.clone()])
-                .flatten();
-            if unequal.any(|at| bytes[at] != expected[at] && counts(at)) {
+            if differs {
                 return Ok(true);
             }
         }
@@ -225,9 +274,9 @@ pub unsafe fn launch_and_restore(
     memory: &[Region],
     launches: usize,
 ) -> Result<()> {
-    Snapshot::during(Device::open_gpu(ordinal)?, memory, |snapshot| {
+    Snapshot::during(Device::open_gpu(ordinal)?, [memory, &[]], |snapshot| {
         (0..launches).try_for_each(|_| {
-            snapshot.restore()?;
+            snapshot.prepare_run()?;
             // SAFETY: the caller's promise.
             unsafe { Instance::launch_raw(instance, &snapshot.stream.queue()?) }
         })
