@@ -1,4 +1,4 @@
-"""Seeded programs of elementwise operators, on views, aliases, mixed dtypes and awkward values.
+"""Seeded programs of the operators that have formulas, on views, aliases, mixed dtypes and awkward values.
 
 python random_formulas.py FIRST_SEED END_SEED
 """
@@ -67,6 +67,48 @@ def partner(rng, live, like):
     return it
 
 
+def beyond_elementwise(rng, a, b, axis, is_apart):
+    aten, length, count = torch.ops.aten, a.shape[axis], rng.randint(1, a.shape[axis])
+    row, last = b[(0,) * (a.dim() - 1)].to(a.dtype), a.shape[-1:]
+
+    def places():
+        return torch.arange(length - count, length, device=a.device)
+
+    def layer_norm():
+        out, mean, scale = aten.native_layer_norm(a, last, row, row, 1e-5)
+        gradients = aten.native_layer_norm_backward(b.to(a.dtype), a, last, mean, scale, row, row, [True] * 3)
+        return rng.choice([out, *gradients]).expand_as(a) * 2
+
+    def batch_norm():
+        x = a.contiguous()
+        out, mean, scale = aten.native_batch_norm(x, None, None, None, None, True, 0.1, 1e-5)
+        gradient = b.to(a.dtype).contiguous()
+        return rng.choice([out, aten.native_batch_norm_backward(gradient, x, None, None, None, mean, scale, True, 1e-5, [True, False, False])[0]])
+
+    def linear():
+        x = a[..., : a.shape[-1] // 16 * 16].to(rng.choice(FLOATS[2:4]))
+        weights = torch.arange(24 * x.shape[-1], device=a.device).view(24, x.shape[-1]).sin().to(x.dtype)
+        return x.numel() and functional.linear(x, weights, rng.choice([None, weights[:, 0].contiguous()]))
+
+    return rng.choice(
+        [
+            layer_norm,
+            linear,
+            lambda: a.dim() > 1 and batch_norm(),
+            lambda: functional.rms_norm(a, last, row),
+            lambda: a.dim() == 3 and functional.group_norm(a, rng.choice([1, a.shape[1]])),
+            lambda: rng.choice([torch.softmax, torch.log_softmax])(a, -1),
+            lambda: rng.choice([torch.amax, torch.amin, torch.argmax, torch.all, torch.any])(a, axis, keepdim=True),
+            lambda: a + rng.choice([torch.sum, torch.max, torch.linalg.vector_norm])(a),
+            lambda: functional.dropout(a, 0.3),
+            lambda: a + rng.choice([torch.rand_like, torch.randn_like])(a),
+            lambda: a.index_select(axis, places() * 7 % length),
+            lambda: a[(slice(None),) * axis + (places() - length,)],
+            lambda: is_apart and a.index_copy_(axis, places(), b.narrow(axis, 0, count).to(a.dtype)),
+        ]
+    )()
+
+
 def statement(rng, live):
     a = view(rng, live)
     b, number, axis = partner(rng, live, a), rng.choice([2, 0.5, -1.7]), rng.randrange(a.dim())
@@ -93,6 +135,7 @@ def statement(rng, live):
             lambda: a + torch.arange(a.shape[-1], device=a.device),
             lambda: a.float().softmax(axis),
             lambda: is_apart and torch._foreach_mul_([a], [b.expand_as(a)]),
+            *[lambda: beyond_elementwise(rng, a, b.expand_as(a), axis, is_apart)] * 7,
         ]
     )()
 
@@ -112,7 +155,7 @@ def run(seed, given):
     for _ in range(30):
         try:
             live += [it for it in [statement(rng, live)] if torch.is_tensor(it)]
-        except (RuntimeError, TypeError):
+        except (RuntimeError, TypeError, ValueError):
             continue
         while len(live) > rng.randint(3, 8):
             del live[rng.randrange(len(live) - 1)]
@@ -125,6 +168,7 @@ def bits(it):
 
 def wrong_seeds(seeds):
     """They share a graph. Also gives its report."""
+    torch.cuda.manual_seed(0)
     expected, given = [run(seed, inputs(seed)) for seed in seeds], [inputs(seed) for seed in seeds]
     with torch.cuda.graph(graph := graphfuse.torch.CUDAGraph()):
         results = [run(*it) for it in zip(seeds, given)]
@@ -134,6 +178,7 @@ def wrong_seeds(seeds):
         graph.replay()
     for seed, own in zip(seeds, given):
         list(map(torch.Tensor.copy_, own, inputs(seed)))
+    torch.cuda.manual_seed(0)
     graph.replay()
     return [
         seed

@@ -16,6 +16,9 @@
 #define __sinf sinf
 #define __cosf cosf
 #define HAS_TILES
+// These round as the interpreter does.
+#define expf(a) float(exp(double(a)))
+#define rsqrtf(a) float(1 / sqrt(double(a)))
 #define IN_PLACE
 #define QUOTIENT(a, b) b == 0 ? -1 : b == -1 ? op_neg(a) : a / b
 #define REMAINDER(a, b) b == 0 ? -1 : b == -1 ? 0 : a % b

@@ -147,6 +147,7 @@ fn sharings(statement: &Statement, order: &Order, most: u64) -> Vec<Sharing> {
         order.width(),
     );
     let (fewest, mut ways) = (lanes.div_ceil(MOST_LANES), Vec::new());
+    let lengths = [lines, order.length() / lines];
     if lines == order.length() {
         // Neighbouring threads take neighbouring columns.
         for interleaved in [32, 8, 1].map(|it: u32| it.min(rows.next_power_of_two().min(32) as u32))
@@ -155,7 +156,7 @@ fn sharings(statement: &Statement, order: &Order, most: u64) -> Vec<Sharing> {
             let interleaved = if width == 1 { 1 } else { interleaved };
             ways.extend((width >= fewest).then_some(Sharing {
                 rows,
-                lines,
+                lengths,
                 threads: [width, 1],
                 run: 1,
                 interleaved,
@@ -182,7 +183,7 @@ fn sharings(statement: &Statement, order: &Order, most: u64) -> Vec<Sharing> {
             let run = (order.run * u64::from(lanes.div_ceil(width))).min(8);
             ways.push(Sharing {
                 rows,
-                lines,
+                lengths,
                 threads: [down, width / down],
                 run,
                 interleaved: 1,

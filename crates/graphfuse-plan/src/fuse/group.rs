@@ -148,7 +148,17 @@ fn join(
         return;
     }
     roots.sort_unstable();
-    let apart = parts.iter().map(|it| it.micros).sum::<f64>();
+    // Little waits for a sum of columns, so it must not hold up a result that much does.
+    let is_of_columns = |it: &&Group| it.bodies[0].body.interleaved > 1;
+    let is_mixed = parts.iter().any(is_of_columns) && !parts.iter().all(is_of_columns);
+    let time = |it: &&Group| {
+        if is_mixed && is_of_columns(it) {
+            LAUNCH_US / 4.0
+        } else {
+            it.micros
+        }
+    };
+    let apart = parts.iter().map(time).sum::<f64>();
     if let Some(joined) =
         Group::storing(flow, is_stored, roots, &parts).filter(|it| it.micros <= apart)
     {

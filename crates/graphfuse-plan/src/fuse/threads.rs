@@ -34,8 +34,9 @@ pub(super) enum Threads {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Sharing {
     pub rows: u64,
-    /// In a result as large as the reduction's input, a row has so many lines, and the other rows lie between those.
-    pub lines: u64,
+    /// A row of the reduction's input has so many lines of so many elements. The other rows lie between its lines, as
+    /// they are taken to in any result of that size.
+    pub lengths: [u64; 2],
     /// So many threads take different lines, and so many share a line.
     pub threads: [u32; 2],
     /// The neighbours that one takes at once.
@@ -175,8 +176,8 @@ impl Threads {
             ),
             Self::Shared(_) if each == 1 => (run(row, 1, vec![(lane, 1)]).collect(), None),
             Self::Shared(it) => {
-                let (lines, lanes) = match each.is_multiple_of(it.lines) {
-                    true => (it.lines, it.threads.map(u64::from)),
+                let (lines, lanes) = match each == it.lengths[0] * it.lengths[1] {
+                    true => (it.lengths[0], it.threads.map(u64::from)),
                     false => (1, [1, width.into()]),
                 };
                 let length = each / lines;

@@ -119,3 +119,8 @@ fn each_way_of_sharing_threads_leaves_the_same_bytes_when_compiled() {
 fn sums_of_any_length_and_alignment_leave_the_same_bytes_when_compiled() {
     check(&shapes::sums());
 }
+
+#[test]
+fn norms_and_products_leave_the_same_bytes_when_compiled() {
+    check(&shapes::norms_and_products());
+}

@@ -2,6 +2,7 @@
 
 mod checker;
 mod compiled;
+mod operators;
 mod program;
 mod random;
 mod recorded;

@@ -32,7 +32,7 @@ pub fn number(it: f64) -> Arg {
     Arg::Number(Number::Float(it.to_bits()))
 }
 
-fn integer(it: i64) -> Arg {
+pub fn integer(it: i64) -> Arg {
     Arg::Number(Number::Int(it))
 }
 

@@ -88,7 +88,8 @@ impl Maker {
         );
         let (is_number, last) = (a.dtype != DType::Bool, shape.len() - 1);
         let is_apart = |it: &Tensor| !it.view.span().unwrap().overlaps(&a.view.span().unwrap());
-        match self.program.rng.u8(..24) {
+        let is_single = a.dtype.is_float() && a.dtype != DType::F64;
+        match self.program.rng.u8(..34) {
             0..5 if is_number => return Some(self.program.binary(name, &a, &b)),
             5..8 if is_number && (is_apart(&b) || a == b) => {
                 self.program.binary_into(name, &a, &b, &a)
@@ -133,12 +134,7 @@ impl Maker {
                     .copy(&sliced(&out, last, 1, shape[last], 1), &a);
                 return Some(out);
             }
-            19..22
-                if a.dtype.is_float()
-                    && a.dtype != DType::F64
-                    && a.view.strides[last] == 1
-                    && shape[last] > 1 =>
-            {
+            19..22 if is_single && a.view.strides[last] == 1 && shape[last] > 1 => {
                 let block = if shape[last] < 128 {
                     [1 << shape[last].ilog2().min(5), 1]
                 } else {
@@ -152,9 +148,47 @@ impl Maker {
                 self.program.opaque_into(&[&b], &a).barrier_reason =
                     is_barrier.then(|| "it is unknown".into());
             }
+            24 => {
+                let (axis, count) = (self.program.rng.usize(..=last), self.pick(&LENGTHS[..7]));
+                let index = self.program.indices(count, shape[axis]);
+                return Some(self.program.index_select(&a, axis, &index));
+            }
+            25 | 26 if b.view.shape == shape && is_apart(&b) => {
+                let axis = self.program.rng.usize(..=last);
+                let count = self.program.rng.u64(1..=shape[axis]);
+                let index = self.program.indices(count, shape[axis]);
+                self.program
+                    .index_copy(&a, axis, &index, &sliced(&b, axis, 0, count, 1));
+            }
+            27 if is_single => return Some(self.program.softmax(&a)),
+            28 if is_single && shape[last].is_multiple_of(4) => {
+                return self.one_of(|it| it.layer_norm(&a));
+            }
+            29 if is_single && last == 2 && b.view.shape == shape => {
+                return self.one_of(|it| it.batch_norm_backward(&b, &a));
+            }
+            30.. if is_single && a.dtype != DType::F32 && last == 1 && shape[1] >= 16 => {
+                let columns = self.pick(&[8, 16, 32, 48]);
+                return Some(
+                    self.program
+                        .linear(&sliced(&a, 1, 0, shape[1] / 16 * 16, 1), columns),
+                );
+            }
             _ => {}
         }
         None
+    }
+
+    /// Gives the first result. The others live or are dropped at once.
+    fn one_of(&mut self, call: impl FnOnce(&mut Program) -> [Tensor; 3]) -> Option<Tensor> {
+        let [first, others @ ..] = call(&mut self.program);
+        for it in others {
+            match self.program.rng.bool() {
+                true => self.live.push(it),
+                false => self.program.free(&it),
+            }
+        }
+        Some(first)
     }
 }
 
@@ -170,6 +204,9 @@ pub fn program(seed: u64) -> Program {
     let mut shape = Vec::from_iter((0..=seed % 3).map(|_| maker.pick(&LENGTHS)));
     if seed.is_multiple_of(7) {
         shape = vec![maker.pick(&[1, 3, 4]), maker.pick(&[128, 131, 256, 1100])];
+    }
+    if seed % 7 == 3 {
+        shape = vec![maker.pick(&[1, 1, 4, 20]), maker.pick(&[16, 32, 48])];
     }
     for _ in 0..2 {
         let dtype = maker.pick(&DTYPES[..6]);

@@ -392,3 +392,58 @@ fn short_sums_can_be_summed_in_a_loop() {
     it.free(&sums);
     assert_eq!(variant(&it).kernels.len(), 1);
 }
+
+/// In the sizes for which threads stand for several lanes, loop, or take neighbouring columns.
+pub fn norms_and_products() -> Vec<Program> {
+    let mut all = Vec::new();
+    let mut add = |build: &dyn Fn(&mut Program)| {
+        let mut it = Program::new(all.len() as u64);
+        build(&mut it);
+        all.push(it);
+    };
+    for shape in [[3, 96], [2, 4100], [600, 256]] {
+        add(&|it| {
+            let x = it.input(&shape, BF16);
+            let doubled = it.scale(&x, 2.0);
+            let [normed, ..] = it.layer_norm(&doubled);
+            it.free(&doubled);
+            it.softmax(&normed);
+        });
+    }
+    for shape in [[3, 2, 1100], [20, 3, 49], [2, 140, 196]] {
+        add(&|it| {
+            let [gradient, x] = [0, 1].map(|_| it.input(&shape, F32));
+            it.batch_norm_backward(&gradient, &x);
+        });
+    }
+    for (shape, lanes, blocks) in [([1030, 40], 4, 7), ([2708, 3], 8, 22), ([600, 70], 32, 2)] {
+        add(&|it| {
+            let x = it.input(&shape, F32);
+            it.split_sum(&x, lanes, blocks);
+        });
+    }
+    for (shape, columns) in [([1, 576], 24), ([5, 1040], 16), ([37, 64], 32)] {
+        add(&|it| {
+            let [x, residual] = [0, 1].map(|_| it.input(&shape, BF16));
+            let [_, normed] = residual_norm(it, &x, &residual, [32, 1]);
+            let product = it.linear(&normed, columns);
+            it.free(&normed);
+            it.scale(&product, 0.5);
+        });
+    }
+    all
+}
+
+#[test]
+fn norms_and_products_of_any_size_leave_what_pytorchs_threads_would() {
+    for (case, program) in norms_and_products().iter().enumerate() {
+        let (trace, variant) = fused(program);
+        let schedule = &trace.candidates(variant.as_ref()).all[0].schedule;
+        assert_same_results(
+            program,
+            &trace,
+            &interpreted(program, &trace, schedule, 0),
+            &format!("case {case}"),
+        );
+    }
+}
