@@ -172,14 +172,17 @@ fn is_partial(body: &Body) -> bool {
     found && body.width == 1
 }
 
+/// A unit, with its operands' first addresses and then its block.
+type Row = (usize, Vec<u64>);
+
 struct Run<'a> {
     elements: &'a Elements<'a>,
     turn: usize,
     loaded: RefCell<Vec<u64>>,
     left: BTreeMap<u64, Scalar>,
     known: RefCell<HashMap<(usize, u64), Scalar>>,
-    /// The last states of each unit's rows, by their operands' first addresses and their blocks.
-    reduced: RefCell<HashMap<(usize, Vec<u64>), Vec<Scalar>>>,
+    /// Their last states.
+    reduced: RefCell<HashMap<Row, Vec<Scalar>>>,
 }
 
 impl Bytes for Run<'_> {

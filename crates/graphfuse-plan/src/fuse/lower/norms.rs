@@ -180,7 +180,7 @@ pub(super) fn group_norm(
         );
         recipe.map(&mean, "a", &[&wide_mean])?;
         recipe.map(&scale, "a", &[&wide_scale])?;
-        let (mean, scale) = if variant % 2 == 0 {
+        let (mean, scale) = if variant.is_multiple_of(2) {
             (mean, scale)
         } else {
             (wide_mean, wide_scale)

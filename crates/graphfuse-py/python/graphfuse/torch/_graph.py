@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import operator
 import sys
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -31,6 +33,8 @@ _replay = _Theirs.replay
 _TAKEN = "raw_cuda_graph_exec() took the instance, which tuning would have replaced\nhelp: call tune() first"
 _GIVEN = "set_raw_cuda_graph_exec() gave it an instance, which tuning would have replaced\nhelp: call tune() first"
 _said_once: set[str] = set()
+_living: weakref.WeakValueDictionary[int, CUDAGraph] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +64,7 @@ def checked_bytes(extra_memory: int | None) -> int | None:
 
 
 class CUDAGraph(_Theirs):  # type: ignore[misc]
-    """`torch.cuda.CUDAGraph`, with elementwise kernels fused and independent ones side by side. It changes no bit.
+    """`torch.cuda.CUDAGraph`, with small kernels fused and independent ones side by side. It changes no bit.
 
     Another thread compiles the fused kernels, and no replay waits for it. Then at most 50 replays each try one of a few
     schedules. It keeps the fastest, which may be the original. `fuse=False` leaves the kernels as they are.
@@ -105,6 +109,7 @@ class CUDAGraph(_Theirs):  # type: ignore[misc]
             check_memory = self._default_check_memory and not _pytorch.is_compilers(_caller())
         self._checks_memory, self._fuses = bool(check_memory), self._default_fuse if fuse is None else bool(fuse)
         self._forget()
+        _living[next(_numbers)] = self
         # It does the slow part of a first capture. That will meet the same error, and warn of it.
         with contextlib.suppress(Exception):
             require_working_hooks()
@@ -346,6 +351,11 @@ class CUDAGraph(_Theirs):  # type: ignore[misc]
             self._has_warned = True
             unguarded = ", and will not notice a stale replay" * (self._checks_memory and not self._guard)
             _warn(f"graphfuse leaves this graph as PyTorch captured it{unguarded}: {why}")
+
+
+def graphs() -> list[CUDAGraph]:
+    """The living graphs that hold a capture, from the oldest on. After `enable`, a library may hide its own."""
+    return [graph for it in _living.valuerefs() if (graph := it()) is not None and graph._has_ended]
 
 
 def _caller() -> str:

@@ -207,6 +207,21 @@ def hook_launches(undo: contextlib.ExitStack, inductors: Callable[..., Any], tri
             )
 
 
+def triton_function(kernel: Any) -> Any:
+    """The `triton.jit` function that it is, or that it tunes. `None` for anything else."""
+    if not (jit := sys.modules.get("triton.runtime.jit")):
+        return None
+    while isinstance(kernel, jit.KernelInterface) and not isinstance(kernel, jit.JITFunction):
+        kernel = kernel.fn
+    return kernel if isinstance(kernel, jit.JITFunction) else None
+
+
+def triton_ir(compiled: Any) -> tuple[str, list[str]]:
+    """A compiled kernel's Triton IR, and the names of its arguments that are pointers."""
+    signature = compiled.src.signature
+    return compiled.asm.get("ttir", ""), [name for name, it in signature.items() if isinstance(it, str) and it.startswith("*")]
+
+
 def written_by_inductor(kernel: Any) -> Callable[[int], bool] | None:
     """Whether it writes the argument at each place. `None` if the user wrote the kernel."""
     if kernel.custom_kernel or kernel.heuristic_type.name == "USER_AUTOTUNE":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import numbers
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -15,9 +16,10 @@ from ..._errors import type_name, wrong_type
 from ..._transfers import observer
 from .. import _pytorch
 from .calls import describe_call
-from .schemas import ALONE, Schema, is_traced, schema_of
+from .schemas import ALONE, Schema, declaration_of, is_traced, schema_of
 from .tensors import fill_bits, is_copy, is_strided, span, tensors_in, whole
-from .tracer import OUTSIDE, Start, Tracer
+from .tracer import OUTSIDE, Operator, Start, Tracer
+from .triton_ir import UnknownError, written_pointers
 
 _NUMBERS = frozenset([bool, int, float, complex])
 _CONVOLUTION_BACKWARD = "aten::convolution_backward"
@@ -41,7 +43,7 @@ def tracing(tracer: Tracer) -> Iterator[None]:
         key, _thread.tracing = dispatch_key(), object()
         key.cover_new_operators(lambda name: functools.partial(_dispatch, name) if is_traced(name) else None)
         _pytorch.hook_dynamo(undo, key, _pausing(key, _thread.tracing))
-        _pytorch.hook_launches(undo, _launching(_note_inductor), _launching(_note_triton))
+        _pytorch.hook_launches(undo, _run_inductors, _run_tritons)
         key.turn(not _pytorch.is_dynamo_watching())
         _tracer, observer.observe = tracer, _observe
         try:
@@ -129,7 +131,7 @@ def _note_operator(
             tracer.escaped += [span(whole(it)) for it in tensors_in([*args, *kwargs.values()]) if is_strided(it)]
         return
     inner = tracer.inner(start) if schema.is_opened else []
-    if sum(it.nodes[1] - it.nodes[0] for it in inner) == nodes[1] - nodes[0]:
+    if _are_covered(nodes, inner):
         return
     results = tensors_in(result)
     tensors: tuple[list[Any], list[Any]] = [], []
@@ -159,12 +161,16 @@ def _noted(note: Callable[..., object], *args: Any) -> Iterator[None]:
         _privately(tracer, note, start, nodes, *args)
 
 
-def _launching(describe: Callable[..., None]) -> Callable[..., Any]:
-    def run(kernel: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with _noted(describe, kernel, (*args, *tensors_in([*kwargs.values()]))):
-            return original(kernel, *args, **kwargs)
+def _run_inductors(kernel: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with _noted(_note_inductor, kernel, (*args, *tensors_in([*kwargs.values()]))):
+        return original(kernel, *args, **kwargs)
 
-    return run
+
+def _run_tritons(kernel: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    compiled: list[Any] = []
+    with _noted(_note_triton, kernel, compiled, dict(zip(kernel.arg_names, args)) | kwargs):
+        compiled.append(original(kernel, *args, **kwargs))
+    return compiled[0]
 
 
 def _observe(launch: observer.Launch, run: Callable[[], None]) -> None:
@@ -172,14 +178,41 @@ def _observe(launch: observer.Launch, run: Callable[[], None]) -> None:
         run()
 
 
-def _note_triton(tracer: Tracer, start: Start, nodes: tuple[int, int], kernel: Any, args: tuple[Any, ...]) -> None:
-    tracer.note(start, nodes, kernel.fn.__name__, (tensors_in(args), ()), OUTSIDE)
+def _note_triton(
+    tracer: Tracer, start: Start, nodes: tuple[int, int], kernel: Any, compiled: list[Any], arguments: dict[str, Any]
+) -> None:
+    name, given = kernel.fn.__name__, tensors_in([*arguments.values()])
+    if _are_covered(nodes, tracer.inner(start)):
+        # The program has wrapped the launch in `accesses`.
+        return
+    declared, is_alone = declaration_of(kernel) or (None, False)
+    try:
+        names = _written_by_triton(compiled[0], arguments) if declared is None else declared
+    except UnknownError as error:
+        tracer.note(start, nodes, name, (given, ()), str(error))
+        return
+    written, reason = tensors_in([arguments.get(it) for it in names]), ALONE if is_alone else None
+    operator = tracer.note(start, nodes, name, (given, written), reason, measure=whole, results=written)
+    operator.is_builtin = declared is None
+
+
+def _written_by_triton(compiled: Any, arguments: dict[str, Any]) -> list[str]:
+    ir, pointers = _pytorch.triton_ir(compiled)
+    is_written = written_pointers(ir)
+    if len(is_written) != len(pointers) or not all(isinstance(arguments.get(it), torch.Tensor) for it in pointers):
+        raise UnknownError("its Triton kernel takes a pointer that is not simply a tensor")
+    return list(itertools.compress(pointers, is_written))
+
+
+def _are_covered(nodes: tuple[int, int], inner: list[Operator]) -> bool:
+    return sum(it.nodes[1] - it.nodes[0] for it in inner) == nodes[1] - nodes[0]
 
 
 def _note_inductor(tracer: Tracer, start: Start, nodes: tuple[int, int], kernel: Any, args: tuple[Any, ...]) -> None:
     is_written = _pytorch.written_by_inductor(kernel)
     if not is_written or not all(isinstance(it, torch.Tensor | numbers.Number) for it in args):
-        return _note_triton(tracer, start, nodes, kernel, args)
+        tracer.note(start, nodes, kernel.fn.__name__, (tensors_in(args), ()), OUTSIDE)
+        return
     tensors: tuple[list[Any], list[Any]] = [], []
     for at, value in enumerate(args):
         tensors[is_written(at)].extend(tensors_in(value))

@@ -25,6 +25,7 @@ _CUBLAS = re.compile(r"(addmm|_addmm_activation|mm|bmm|baddbmm|addbmm|addmv|dot|
 _NOT_FOR_PYTHON = re.compile(r"\b(Capsule|Future|Await|RRef|Any|QScheme)\b")
 
 _declared: dict[str, tuple[frozenset[str], bool]] = {}
+_declared_kernels: dict[Any, tuple[frozenset[str], bool]] = {}
 _known: dict[str, Schema] = {}
 
 
@@ -47,26 +48,39 @@ class Schema:
 
 
 def declare(operator: Any, *, writes: Iterable[str] = (), alone: bool = False) -> None:
-    """Vouches for another library's operator, such as `torch.ops.mylib.rope`, so that it is no barrier.
+    """Vouches for another library's operator, such as `torch.ops.mylib.rope`, or a Triton kernel, so that it is no barrier.
 
     Its kernels must touch only its tensor arguments, its results and memory that it allocates from PyTorch. They write
     only the arguments that its schema says, or that `writes` names. They wait for no other kernel or process.
     `CUDAGraph.verify` tests that. With `alone`, they run beside no other kernel.
     """
+    written = frozenset([writes] if isinstance(writes, str) else writes)
+    if (kernel := _pytorch.triton_function(operator)) is not None:
+        _require_arguments(kernel.fn.__name__, written, set(kernel.arg_names))
+        _declared_kernels[kernel.fn] = written, bool(alone)
+        return
     if (schemas := _pytorch.schemas_of(operator)) is None:
         raise wrong_type(
             f"operator is {type_name(operator)}, and not one of PyTorch's dispatcher",
-            "pass one from torch.ops, or put the call inside graphfuse.torch.accesses",
+            "pass one from torch.ops or a Triton kernel, or put the call inside graphfuse.torch.accesses",
         )
-    written = frozenset([writes] if isinstance(writes, str) else writes)
     names = {it.name for schema in schemas for it in schema.arguments if "Tensor" in str(it.type)}
-    if unknown := written - names:
-        raise invalid(
-            f"{schemas[0].name} has no tensor argument {min(map(repr, unknown))}",
-            f"writes takes names from {', '.join(sorted(names))}",
-        )
+    _require_arguments(schemas[0].name, written, names)
     _declared.update({f"{it.name}.{it.overload_name}": (written, bool(alone)) for it in schemas})
     _known.clear()
+
+
+def _require_arguments(operator: str, written: frozenset[str], names: set[str]) -> None:
+    if unknown := written - names:
+        raise invalid(
+            f"{operator} has no tensor argument {min(map(repr, unknown))}",
+            f"writes takes names from {', '.join(sorted(names))}",
+        )
+
+
+def declaration_of(kernel: Any) -> tuple[frozenset[str], bool] | None:
+    """The arguments that a Triton kernel has been declared to write, and whether it runs alone."""
+    return _declared_kernels.get(kernel.fn)
 
 
 def is_traced(name: str) -> bool:
