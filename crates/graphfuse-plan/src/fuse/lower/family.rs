@@ -84,7 +84,7 @@ impl Family {
             Self::Softmax => &[
                 "softmax_warp",
                 "SoftMaxForwardReg",
-                "SoftMaxForwardSmem",
+                "wardSmem",
                 "SoftMaxForwardI",
             ],
             Self::NllLoss => &["reduce_cuda_kernel_2d"],

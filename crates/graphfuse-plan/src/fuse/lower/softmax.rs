@@ -23,7 +23,7 @@ pub(super) fn softmax(recipe: &mut Recipe, call: &Call, kernel: Deciding) -> Opt
         "SoftMaxForwardReg" => Order::of_line(length, lanes, 1, block_tree(u32::MAX)),
         // Another kernel takes a row's first elements apart, unless every row is aligned.
         _ if !(length.is_multiple_of(run) && input.view.start.is_multiple_of(16)) => return None,
-        "SoftMaxForwardSmem" => Order::of_line(length, lanes, run, block_tree(u32::MAX)),
+        "wardSmem" => Order::of_line(length, lanes, run, block_tree(u32::MAX)),
         _ => Order {
             ends: Ends::Singly,
             ..Order::of_line(length, lanes, run, block_tree(u32::MAX))
@@ -63,6 +63,7 @@ pub(super) fn softmax(recipe: &mut Recipe, call: &Call, kernel: Deciding) -> Opt
         join: "max(s, v)",
     };
     let [most] = recipe.reduce(&rows, reducer, &[&input])?;
+    // Some kernels round a subnormal power only once it is added. The sum is at least 1, so far too large to show that.
     let [sum] = recipe.reduce(&rows, Reducer::sums("s + exp(a - b)"), &[&input, &most])?;
     recipe.map(
         &out,
