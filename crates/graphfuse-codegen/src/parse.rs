@@ -199,7 +199,7 @@ impl<'a> Parser<'a> {
         let to = match function {
             "r" => self.binding.common,
             "wide" => self.binding.common.computed_in(),
-            "float32" => DType::F32,
+            "float16" | "bfloat16" | "float32" => DType::named(function)?,
             "double" => DType::F64,
             _ => return apply(function, arguments),
         };

@@ -28,11 +28,9 @@ INLINE i64 hidden(i64 a) { asm("mov.b64 %0, %0;" : "+l"(a)); return a; }
 
 extern __shared__ __align__(16) u8 room[];
 
-template <int TRIGGER, int TRIGGER_BLOCKS> INLINE void wait_for_earlier_kernels() {
+INLINE void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
-    if (TRIGGER == 1 && gridDim.x <= TRIGGER_BLOCKS) asm volatile("griddepcontrol.launch_dependents;");
     asm volatile("griddepcontrol.wait;" ::: "memory");
-    if (TRIGGER == 2 && gridDim.x <= TRIGGER_BLOCKS) asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

@@ -74,21 +74,11 @@ pub fn render(body: &Body, least_block: u32) -> RenderedBody {
     if let Some((tile, weights)) = &tile {
         _ = writeln!(code, "{tile}::prefetch({weights});");
     }
-    let knob = |name: &str, or: &str| std::env::var(name).unwrap_or(or.into());
-    let early = knob("GF_EARLY", "0") == "1";
-    if let (Some((tile, weights)), true) = (&tile, early) {
-        _ = writeln!(code, "{tile}::fetch({weights});");
-    }
-    _ = writeln!(
-        code,
-        "wait_for_earlier_kernels<{}, {}>();",
-        knob("GF_TRIGGER", "2"),
-        knob("GF_BLOCKS", "512")
-    );
+    *code += "wait_for_earlier_kernels();\n";
     if width == 1 {
         *code += "if (row >= rows) return;\n";
     }
-    if let (Some((tile, weights)), false) = (&tile, early) {
+    if let Some((tile, weights)) = &tile {
         _ = writeln!(code, "{tile}::fetch({weights});");
     }
     // The compiler moves no load above a barrier, where it would be under way during the wait.

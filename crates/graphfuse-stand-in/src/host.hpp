@@ -63,7 +63,7 @@ inline float fence(float a, unsigned) { return a; }
 inline double fence(double a, unsigned) { return a; }
 inline float from_float16(unsigned short a) { return bits_as<_Float16>(a); }
 inline unsigned short to_float16(float a) { return bits_as<unsigned short>(_Float16(a)); }
-template <int, int> inline void wait_for_earlier_kernels() {}
+inline void wait_for_earlier_kernels() {}
 inline void __syncthreads() { swapcontext(&coroutines[threadIdx.x], &scheduler); }
 
 template <class T> T __shfl_sync(unsigned, T value, unsigned lane) {

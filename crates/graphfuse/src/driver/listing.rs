@@ -17,6 +17,9 @@ use super::operation::Operation;
 use super::stream::Queue;
 use crate::error::Result;
 
+/// The numbers of the launch attributes, with room for those of later drivers.
+const ATTRIBUTES: std::ops::Range<u32> = 1..32;
+
 /// What a node does, as far as the driver tells.
 pub(crate) enum Description {
     Kernel(KernelNode),
@@ -250,7 +253,7 @@ impl Graph {
     /// Every attribute that the driver has, those that this release has no name for too.
     pub fn fixed_attributes(&mut self, context: &Context, node: Node) -> Result<FixedAttributes> {
         let (params, mut values) = (self.kernel_params(node)?, Vec::new());
-        for id in (1..32).map(CUlaunchAttributeID) {
+        for id in ATTRIBUTES.map(CUlaunchAttributeID) {
             // SAFETY: the union starts as zeros, and this member is its bytes.
             values.extend(self.attribute(node, id)?.map(|value| unsafe { value.pad }));
         }
@@ -317,7 +320,7 @@ impl Graph {
         unsafe { resident_blocks(context, it.func, threads, it.shared_mem_bytes) }
     }
 
-    /// Adds a kernel node with no edges that launches what `node` of `other` does, with no attributes.
+    /// Adds a kernel node with no edges that launches what `node` of `other` does, with its attributes.
     pub fn add_kernel_like(
         &mut self,
         entered: &Entered,
@@ -332,7 +335,23 @@ impl Graph {
         // SAFETY: the graph comes from the table, and the driver copies parameters that `other` holds.
         let raw =
             ask(|it| unsafe { api.cuGraphAddKernelNode(it, self.body(body), null(), 0, &params) })?;
-        Ok(self.enter_node(raw, body))
+        let new = self.enter_node(raw, body);
+        let mut copy = |id| -> Result<()> {
+            if let (Some(wanted), Some(given)) = (other.attribute(node, id)?, self.attribute(new, id)?) {
+                // SAFETY: the unions start as zeros, and this member is their bytes. The node comes from the table,
+                // and the value is the driver's own for this attribute.
+                unsafe {
+                    if wanted.pad != given.pad {
+                        api.cuGraphKernelNodeSetAttribute(raw, id, &wanted)?;
+                    }
+                }
+            }
+            Ok(())
+        };
+        match ATTRIBUTES.map(CUlaunchAttributeID).try_for_each(&mut copy) {
+            Ok(()) => Ok(new),
+            Err(error) => self.destroy(new).and(Err(error)),
+        }
     }
 
     /// Launches what a kernel node does, with no attributes and with these arguments.

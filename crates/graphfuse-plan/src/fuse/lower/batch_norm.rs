@@ -56,7 +56,13 @@ pub(super) fn batch_norm(
             named("save_mean").filter(|_| call.number("train").is_some_and(Scalar::is_true))?,
             named("save_invstd")?,
         );
-        let reducer = Reducer::sums("fma(a - c, b, s) # t + b");
+        // PyTorch rounds each product to the input's dtype, and each partial sum that goes to another lane.
+        let [step, join] = match input.dtype.size() {
+            2 => ["s + wide(R((a - c) * b)) # t + b", "s + wide(R(v)) # t + wide(R(w))"],
+            _ => ["fma(a - c, b, s) # t + b", "s + v # t + w"],
+        }
+        .map(|it| it.replace('R', input.dtype.name()));
+        let reducer = Reducer::from_zero(&step, &join);
         let [dot, sum] = recipe.reduce(
             &rows(block_tree(u32::MAX).collect())?,
             reducer,

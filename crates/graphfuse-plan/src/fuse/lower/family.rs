@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::call::{base_name, is_foreach};
+use super::reductions::reduced_axes;
 use super::table;
 use crate::graph::Kind;
 use crate::trace::{Arg, Call};
@@ -158,12 +159,16 @@ impl Nodes {
                 _ if family.is_relaunched() => kernel.grid[0],
                 _ => 0,
             };
+            // Then the block's height is only how many rows it takes.
+            let has_whole_rows = family == Family::Reduce
+                && first == 0
+                && reduced_axes(call, &call.tensor("self")?).is_some_and(|it| !it.1);
             Some(Deciding {
                 name: family
                     .deciding()
                     .iter()
                     .find(|it| kernel.name.contains(**it))?,
-                block: [kernel.block[0], kernel.block[1]],
+                block: [kernel.block[0], if has_whole_rows { 1 } else { kernel.block[1] }],
                 grid: [first, kernel.grid[1]],
             })
         });

@@ -123,6 +123,8 @@ pub(super) fn reduce(
         true => (1, 1),
         false => (across, if has_own_blocks == 1 { down } else { 1 }),
     };
+    // A NaN in bfloat16 loses its payload on the way through some of a row's lanes, and not through others.
+    (common != DType::BF16 || across == 1).then_some(())?;
     let (lanes, blocks) = (across * down, u64::from(blocks));
     let is_run = input
         .arranged(axes.iter().map(|&it| Some(it)))

@@ -96,13 +96,14 @@ pub(super) fn shrunk<'a>(call: &'a Call, nodes: &Nodes) -> Option<(Call, Reshape
 
 /// The call with its tensors reshaped, one after another from `end` on. Its floats are at least as `wide`.
 pub(super) fn placed(call: &Call, reshape: &Reshape, wide: Option<DType>, end: &mut u64) -> Call {
+    let wider = |dtype: &str| {
+        let own = DType::named(dtype).filter(|it| it.is_float())?;
+        wide.filter(|to| own.size() < to.size())
+    };
     let mut place = |view: &mut View, dtype: &mut String, is_result: bool| {
         let alignment = 1 << view.start.trailing_zeros().min(ALIGNMENT.ilog2());
         *view = reshape(view, is_result);
-        let is_wider = |to: &DType| {
-            DType::named(dtype).is_some_and(|it| it.is_float() && it.size() < to.size())
-        };
-        if let Some(to) = wide.filter(is_wider) {
+        if let Some(to) = wider(dtype) {
             (view.item_size, *dtype) = (to.size(), to.name().into());
         }
         view.start = *end + alignment.max(u64::from(view.item_size)) % ALIGNMENT;
@@ -115,6 +116,11 @@ pub(super) fn placed(call: &Call, reshape: &Reshape, wide: Option<DType>, end: &
     let (mut moved, mut destinations) = (call.clone(), Vec::new());
     for (at, (name, arg)) in moved.args.iter_mut().enumerate() {
         let is_destination = is_destination(name) || is_in_place && at == 0;
+        if let Arg::Text(dtype) = arg
+            && let Some(to) = wider(dtype)
+        {
+            *dtype = to.name().into();
+        }
         arg.change_tensors(&mut |view, dtype| {
             place(view, dtype, is_destination);
             destinations.extend(is_destination.then(|| (view.clone(), dtype.clone())));

@@ -12,7 +12,7 @@ use graphfuse_sys::*;
 
 use super::ask;
 use crate::Outcome;
-use crate::live::{Raw, with_kernel};
+use crate::live::{Raw, nodes, with_kernel};
 use crate::model::Work;
 use crate::raw::cuda;
 
@@ -21,6 +21,7 @@ tests! {
         replays_take_up_generated_kernels_and_leave_the_same_bytes,
         a_formula_that_does_not_match_is_not_used,
         verify_names_an_operator_whose_captured_kernel_does_something_else,
+        a_kernel_that_was_replaced_comes_back_with_its_attributes,
         other_graphs_and_processes_need_no_compiler,
         a_schedule_that_has_won_stays_if_tuning_is_stopped_while_it_compiles,
     ],
@@ -28,6 +29,8 @@ tests! {
 
 const STEPS: u64 = 6;
 const BLOCK: u64 = 512;
+/// An attribute that each captured kernel has.
+const POLICY: CUlaunchAttributeID = CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE;
 
 /// Each step computes `add + 3 * x` on bytes, as a copy and then `mix`. The last reuses the first one's block.
 struct Program {
@@ -62,10 +65,14 @@ impl Program {
                 width: row,
                 height: 1,
             }));
-            raw.mix(
+            let kernel = raw.mix(
                 &bytes.slice(offset(step + 1) as usize..)?.slice(..row)?,
                 u64::from(add) + u64::from(liar == Some(step)),
             );
+            let mut value = CUlaunchAttributeValue::default();
+            value.cluster_scheduling_policy_preference = CU_CLUSTER_SCHEDULING_POLICY_SPREAD;
+            // SAFETY: the node is a kernel of a live graph, and the value is of the attribute's type.
+            unsafe { cuda().cuGraphKernelNodeSetAttribute(kernel, POLICY, &value) }?;
             let (tensor, number) = (
                 |it: &View| Arg::Tensor(it.clone(), "uint8".into()),
                 |it: u8| Arg::Number(Number::Int(it.into())),
@@ -252,6 +259,30 @@ fn verify_names_an_operator_whose_captured_kernel_does_something_else(device: &D
         );
         assert_eq!(says(&controller, "fused into"), liar.is_none());
     }
+    Ok(())
+}
+
+/// cuBLAS's kernels fault without the clusters that they were launched with.
+fn a_kernel_that_was_replaced_comes_back_with_its_attributes(device: &Device) -> Outcome {
+    let (program, mut controller) = Program::new(device, 100, 3, Some(3))?;
+    let has_attribute = |node: &CUgraphNode| {
+        let mut value = CUlaunchAttributeValue::default();
+        // SAFETY: the driver checks the node's type, and the value is read as the attribute's.
+        unsafe { cuda().cuGraphKernelNodeGetAttribute(*node, POLICY, &mut value).is_ok() && value.cluster_scheduling_policy_preference == CU_CLUSTER_SCHEDULING_POLICY_SPREAD }
+    };
+    let count = || nodes(program.raw.graph).into_iter().filter(has_attribute).count() as u64;
+    start(&mut controller, None, 0);
+    controller.finish_fusing()?;
+    let stream = device.stream()?;
+    while count() > 0 {
+        assert!(controller.is_tuning());
+        controller.prepare_replay()?;
+        controller.start_replay(&stream)?;
+        controller.end_replay(&stream)?;
+    }
+    let [memory, live] = program.regions();
+    controller.verify(&memory, Some(&live))?;
+    assert_eq!(count(), STEPS);
     Ok(())
 }
 
