@@ -53,6 +53,23 @@ def test_its_formulas_come_close_to_pytorchs_kernels_for_the_cpu(kind):
     assert shares and not [it for it in shares if it[0] > (0.5 if "mm" in it[1] else 0.12)]
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_dropout_of_so_few_elements_that_a_wrong_mask_could_match_by_chance(torch, dtype):
+    inputs = [torch.rand(it, device="cuda", dtype=getattr(torch, dtype)) for it in range(1, 19)]
+    inputs += [it.view(3, -1).t() for it in inputs[2::3]]
+
+    def step():
+        return [torch.nn.functional.dropout(x, p) + 1 for x in inputs for p in (0.02, 0.3, 0.5)]
+
+    graph = fused(torch, step)
+    for seed in range(10):
+        torch.manual_seed(seed)
+        expected = step()
+        torch.manual_seed(seed)
+        graph.replay()
+        assert same(torch, graph.outputs, expected)
+
+
 def test_a_layer_norm_and_a_softmax_each_take_in_the_work_around_them(torch):
     x, residual, mask = (torch.randn(64, 768, device="cuda", dtype=torch.float16) for _ in range(3))
     check(torch, lambda: [torch.nn.functional.layer_norm(x + residual, (768,), mask[0], mask[1]).relu()], nodes=1)

@@ -201,6 +201,13 @@ calls! {
         objects().kernel_of(node)?.set_attribute(id, value);
     }
 
+    fn cuGraphKernelNodeCopyAttributes(to: usize, from: usize) {
+        let mut objects = objects();
+        let attributes = objects.kernel_of(from)?.attributes.clone();
+        let kernel = objects.kernel_of(to)?;
+        attributes.iter().for_each(|(&id, value)| kernel.set_attribute(CUlaunchAttributeID(id), &value.0));
+    }
+
     fn cuGraphMemsetNodeGetParams(node: usize, params: &mut CUDA_MEMSET_NODE_PARAMS) {
         *params = get(node, |it| if let Work::Fill(it) = it { Some(*it) } else { None })?;
     }

@@ -23,8 +23,8 @@ pub(super) struct Part {
 pub struct Relaunch {
     /// Its node.
     pub node: NodeId,
-    /// They point into a sample's memory, in place of each of its tensors.
-    pub arguments: Vec<Vec<u8>>,
+    /// Those of each launch. They point into a sample's memory, in place of each of its tensors.
+    pub arguments: Vec<Vec<Vec<u8>>>,
 }
 
 pub(super) fn family(operator: &Operator) -> Option<Family> {

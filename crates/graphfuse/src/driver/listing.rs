@@ -17,9 +17,6 @@ use super::operation::Operation;
 use super::stream::Queue;
 use crate::error::Result;
 
-/// The numbers of the launch attributes, with room for those of later drivers.
-const ATTRIBUTES: std::ops::Range<u32> = 1..32;
-
 /// What a node does, as far as the driver tells.
 pub(crate) enum Description {
     Kernel(KernelNode),
@@ -253,7 +250,7 @@ impl Graph {
     /// Every attribute that the driver has, those that this release has no name for too.
     pub fn fixed_attributes(&mut self, context: &Context, node: Node) -> Result<FixedAttributes> {
         let (params, mut values) = (self.kernel_params(node)?, Vec::new());
-        for id in ATTRIBUTES.map(CUlaunchAttributeID) {
+        for id in (1..32).map(CUlaunchAttributeID) {
             // SAFETY: the union starts as zeros, and this member is its bytes.
             values.extend(self.attribute(node, id)?.map(|value| unsafe { value.pad }));
         }
@@ -336,21 +333,10 @@ impl Graph {
         let raw =
             ask(|it| unsafe { api.cuGraphAddKernelNode(it, self.body(body), null(), 0, &params) })?;
         let new = self.enter_node(raw, body);
-        let mut copy = |id| -> Result<()> {
-            if let (Some(wanted), Some(given)) = (other.attribute(node, id)?, self.attribute(new, id)?) {
-                // SAFETY: the unions start as zeros, and this member is their bytes. The node comes from the table,
-                // and the value is the driver's own for this attribute.
-                unsafe {
-                    if wanted.pad != given.pad {
-                        api.cuGraphKernelNodeSetAttribute(raw, id, &wanted)?;
-                    }
-                }
-            }
-            Ok(())
-        };
-        match ATTRIBUTES.map(CUlaunchAttributeID).try_for_each(&mut copy) {
+        // SAFETY: both nodes are kernels from the tables.
+        match unsafe { api.cuGraphKernelNodeCopyAttributes(raw, other.node(node)) } {
             Ok(()) => Ok(new),
-            Err(error) => self.destroy(new).and(Err(error)),
+            Err(error) => self.destroy(new).and(Err(error.into())),
         }
     }
 

@@ -58,7 +58,10 @@ pub(super) fn batch_norm(
         );
         // PyTorch rounds each product to the input's dtype, and each partial sum that goes to another lane.
         let [step, join] = match input.dtype.size() {
-            2 => ["s + wide(R((a - c) * b)) # t + b", "s + wide(R(v)) # t + wide(R(w))"],
+            2 => [
+                "s + wide(R((a - c) * b)) # t + b",
+                "s + wide(R(v)) # t + wide(R(w))",
+            ],
             _ => ["fma(a - c, b, s) # t + b", "s + v # t + w"],
         }
         .map(|it| it.replace('R', input.dtype.name()));

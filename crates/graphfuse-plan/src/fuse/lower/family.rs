@@ -168,7 +168,10 @@ impl Nodes {
                     .deciding()
                     .iter()
                     .find(|it| kernel.name.contains(**it))?,
-                block: [kernel.block[0], if has_whole_rows { 1 } else { kernel.block[1] }],
+                block: [
+                    kernel.block[0],
+                    if has_whole_rows { 1 } else { kernel.block[1] },
+                ],
                 grid: [first, kernel.grid[1]],
             })
         });

@@ -80,8 +80,8 @@ impl<'a> Variants<'a> {
             // Which of a double's NaNs the others keep depends on where each lies.
             _ if self.has_doubles => 0,
             Convolution => 0,
-            ListNorm | Softmax | NllLoss => 1,
-            Reduce | LayerNorm | Random | Product => 2,
+            ListNorm | Softmax | NllLoss | Random => 1,
+            Reduce | LayerNorm | Product => 2,
             GroupNorm | BatchNorm => 4,
             Transposition => TRANSPOSITIONS.len(),
         }
@@ -110,7 +110,7 @@ impl<'a> Variants<'a> {
             Family::BatchNorm => batch_norm::batch_norm(it, call, self.nodes, number)?,
             Family::Softmax => softmax::softmax(it, call, kernel?)?,
             Family::NllLoss => softmax::nll_loss(it, call, kernel?)?,
-            Family::Random => random::random(it, call, kernel?, number)?,
+            Family::Random => random::random(it, call, self.nodes)?,
             Family::Index => indexing::index(it, call, ["raw(a)", "a"][number])?,
             Family::Product => products::product(it, call, self.nodes, number)?,
             Family::Convolution => return None,

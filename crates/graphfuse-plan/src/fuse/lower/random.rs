@@ -6,7 +6,7 @@
 use graphfuse_codegen::{DType, Formula, Op, Scalar};
 
 use super::call::base_name;
-use super::family::Deciding;
+use super::family::Nodes;
 use super::recipe::Recipe;
 use crate::ir::statement::Tensor;
 use crate::trace::{Arg, Call, Number};
@@ -41,18 +41,26 @@ pub(in crate::fuse) fn with_state(call: &Call, arguments: &[Vec<u8>]) -> Option<
     drawn.is_multiple_of(4).then_some(call)
 }
 
-/// Dropout reads vectors of 16 bytes, which is variant 0, or of four elements.
-pub(super) fn random(
-    recipe: &mut Recipe,
-    call: &Call,
-    kernel: Deciding,
-    variant: usize,
-) -> Option<()> {
+/// The share of a call's results that would show other numbers to have been drawn, or a little less.
+pub(in crate::fuse) fn telling_share(call: &Call) -> f64 {
+    let chance = call.number("p").map_or(0.5, Scalar::to_f64);
+    chance.min(1.0 - chance)
+}
+
+/// The last number in the name of dropout's kernel is the length of its vectors.
+fn vector_length(nodes: &Nodes) -> Option<u64> {
+    let (_, after) = nodes.names.first()?.rsplit_once("ELi")?;
+    after.split_once('E')?.0.parse().ok()
+}
+
+pub(super) fn random(recipe: &mut Recipe, call: &Call, nodes: &Nodes) -> Option<()> {
+    let kernel = nodes.deciding?;
     let (out, threads) = (call.out(0)?, u64::from(kernel.block[0] * kernel.grid[0]));
     let at = Formula::position;
+    let is_contiguous = out.reshaped(&[out.view.numel()]).is_some();
     let [thread, draw, place] = match kernel.name {
         "dropout_kernel_vec" => {
-            let run = [16 / u64::from(out.dtype.size()), 4][variant];
+            let run = vector_length(nodes).filter(|it| it.is_multiple_of(4))?;
             let round = Formula::apply(
                 Op::named("mul")?,
                 &[at(run * threads, None), Formula::literal(run as i64 / 4)],
@@ -63,6 +71,8 @@ pub(super) fn random(
                 at(1, Some(4)),
             ]
         }
+        // These number the elements by their axes, and the others by their places in memory.
+        "dropout_kernel" | "bernoulli_tensor" if !is_contiguous => return None,
         "bernoulli_tensor" => [at(4, Some(threads)), Formula::literal(0i64), at(1, Some(4))],
         _ if out.view.numel() > MOST_SCATTERED => return None,
         _ => [

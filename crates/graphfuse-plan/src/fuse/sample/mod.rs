@@ -23,6 +23,10 @@ use crate::trace::Call;
 const MOST_BYTES: u64 = 32 << 20;
 /// With more, it gets no further rounds.
 const ENOUGH_BYTES: u64 = 6 << 20;
+/// With fewer results that could differ, a wrong formula might match by chance.
+const TELLING_RESULTS: f64 = 64.0;
+/// A call that needs more for those keeps its kernels.
+const MOST_ROUNDS: u64 = 256;
 /// Each costs a compilation.
 const MOST_FORMULAS: usize = 24;
 const UNWRITTEN: u8 = 0xa5;
@@ -80,7 +84,18 @@ impl Sample {
         let calls =
             Vec::from_iter(calls.map(|it| shapes::placed(&small, &reshape, it, &mut round_bytes)));
         let scratch_bytes = first(calls.last()?)?.end - Launch::SCRATCH;
-        let least = if family == Family::Product { rounds } else { 1 };
+        let results = (0..3).find_map(|at| calls[0].out(at))?.view.numel() as f64;
+        let least = match family {
+            Family::Random => TELLING_RESULTS / (results * random::telling_share(call)),
+            // Two ways to round agree on most results.
+            Family::LayerNorm | Family::GroupNorm | Family::BatchNorm => {
+                4.0 * TELLING_RESULTS / results
+            }
+            Family::Product => (4.0 * TELLING_RESULTS / results).max(rounds as f64),
+            Family::Index | Family::Transposition => TELLING_RESULTS / results,
+            _ => 1.0,
+        };
+        let least = Some(least.ceil() as u64).filter(|&it| it <= MOST_ROUNDS)?;
         let rounds = rounds
             .min(ENOUGH_BYTES.div_ceil(round_bytes.max(1)))
             .max(least);
@@ -129,19 +144,23 @@ impl Sample {
         self.family().is_relaunched()
     }
 
-    /// For that: the `arguments` that the kernel has for the `captured` call, with the sample's tensors in place of
+    /// For that: the `arguments` that the kernel has for the `captured` call, with each round's tensors in place of
     /// its own. `None` unless they point at each of those.
     pub(super) fn moved(
         &self,
         captured: &Call,
         arguments: &[Vec<u8>],
         start: u64,
-    ) -> Option<Vec<Vec<u8>>> {
+    ) -> Option<Vec<Vec<Vec<u8>>>> {
+        self.calls(start)
+            .map(|it| self.moved_to(&it, captured, arguments))
+            .collect()
+    }
+
+    fn moved_to(&self, own: &Call, captured: &Call, arguments: &[Vec<u8>]) -> Option<Vec<Vec<u8>>> {
         let (mut spans, mut starts, mut moved) = (Vec::new(), Vec::new(), arguments.to_vec());
         captured.each_tensor(|view, _| spans.push(view.span().map(|it| it.span())));
-        self.calls(start)
-            .next()?
-            .each_tensor(|view, _| starts.push(view.start));
+        own.each_tensor(|view, _| starts.push(view.start));
         for (span, start) in spans.into_iter().zip(starts) {
             let (span, mut is_found) = (span?, false);
             for (old, new) in arguments.iter().zip(&mut moved) {

@@ -252,14 +252,19 @@ impl Program {
             self.empty(&[channels], DType::F32),
         ];
         let across = length.next_power_of_two().clamp(32, 512) as usize;
+        let rounded = |it: f32| Scalar::from(it).cast(x.dtype).to_f64() as f32;
         for (channel, [gradients, values]) in planes.into_iter().enumerate() {
             let (mean, scale, mut lanes) = (means[channel], scales[channel], [[0f32; 2]; 1024]);
             for (at, (gradient, value)) in gradients.iter().zip(&values).enumerate() {
                 let [dot, sum] = &mut lanes[at / length as usize % (512 / across) * across
                     + at % length as usize % across];
-                (*dot, *sum) = ((value - mean).mul_add(*gradient, *dot), *sum + gradient);
+                *dot = match x.dtype {
+                    DType::F32 => (value - mean).mul_add(*gradient, *dot),
+                    _ => *dot + rounded((value - mean) * gradient),
+                };
+                *sum += gradient;
             }
-            let join = |a: [f32; 2], b: [f32; 2]| [a[0] + b[0], a[1] + b[1]];
+            let join = |a: [f32; 2], b: [f32; 2]| [a[0] + rounded(b[0]), a[1] + rounded(b[1])];
             let [dot, sum] = halved(
                 &Vec::from_iter(lanes.chunks(32).map(|it| halved(it, join))),
                 join,

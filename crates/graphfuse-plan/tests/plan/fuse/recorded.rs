@@ -35,13 +35,19 @@ fn a_convolution_keeps_one_kernel_and_is_followed_by_about_one_launch() {
     let (nodes, refused) = fused(include_str!("../traces/resnet18_infer.json"));
     // The largest weights wait for their workspace, and so each have a launch.
     let (convolutions, others, weights) = (20, 2, 8);
-    assert!(nodes <= 2 * convolutions + others + weights && refused.is_empty(), "{nodes} {refused:?}");
+    assert!(
+        nodes <= 2 * convolutions + others + weights && refused.is_empty(),
+        "{nodes} {refused:?}"
+    );
 }
 
 #[test]
 fn a_graph_network_keeps_only_its_products_and_its_sums_by_index() {
     let (nodes, refused) = fused(include_str!("../traces/gcn_train.json"));
-    assert!(nodes <= 36 && refused.iter().all(|it| it.contains("add_")), "{nodes} {refused:?}");
+    assert!(
+        nodes <= 36 && refused.iter().all(|it| it.contains("add_")),
+        "{nodes} {refused:?}"
+    );
 }
 
 #[test]

@@ -452,20 +452,57 @@ fn norms_and_products_of_any_size_leave_what_pytorchs_threads_would() {
 #[test]
 fn random_numbers_are_pytorchs_and_follow_the_generators_offset() {
     for (overload, names, expected) in [
-        ("uniform_", ["from", "to"], [0.3990, 0.5167, 0.0249, 0.9401, 0.9459]),
-        ("normal_", ["mean", "std"], [-0.9247, -0.4253, -2.6438, 0.1452, -0.1209]),
+        (
+            "uniform_",
+            ["from", "to"],
+            [0.3990, 0.5167, 0.0249, 0.9401, 0.9459],
+        ),
+        (
+            "normal_",
+            ["mean", "std"],
+            [-0.9247, -0.4253, -2.6438, 0.1452, -0.1209],
+        ),
     ] {
         let mut it = Program::new(0);
-        let ([seed, offset], out) = ([0, 1].map(|_| it.input(&[1], I64).view.start), it.input(&[5], F32));
-        let kernel = Kernel { name: "grid_stride_kernel".into(), grid: [1; 3], block: [256, 1, 1], ..Kernel::default() };
-        it.call(overload, &[("self", arg(&out)), (names[0], number(0.0)), (names[1], number(1.0))], arg(&out), kernel);
+        let ([seed, offset], out) = (
+            [0, 1].map(|_| it.input(&[1], I64).view.start),
+            it.input(&[5], F32),
+        );
+        let kernel = Kernel {
+            name: "grid_stride_kernel".into(),
+            grid: [1; 3],
+            block: [256, 1, 1],
+            ..Kernel::default()
+        };
+        it.call(
+            overload,
+            &[
+                ("self", arg(&out)),
+                (names[0], number(0.0)),
+                (names[1], number(1.0)),
+            ],
+            arg(&out),
+            kernel,
+        );
         let state = [seed, offset, 8, 1].map(u64::to_le_bytes).concat();
-        it.capture.args.push(KernelArgs { bytes: vec![state], ..KernelArgs::default() });
+        it.capture.args.push(KernelArgs {
+            bytes: vec![state],
+            ..KernelArgs::default()
+        });
         it.before.write(seed, 0i64.into());
         it.before.write(offset, (-8i64).into());
         let (trace, variant) = fused(&it);
-        let memory = interpreted(&it, &trace, &trace.candidates(variant.as_ref()).all[0].schedule, 0);
-        let drawn = Vec::from_iter(out.view.addresses().map(|it| (memory.read(it, F32).to_f64() * 1e4).round() / 1e4));
+        let memory = interpreted(
+            &it,
+            &trace,
+            &trace.candidates(variant.as_ref()).all[0].schedule,
+            0,
+        );
+        let drawn = Vec::from_iter(
+            out.view
+                .addresses()
+                .map(|it| (memory.read(it, F32).to_f64() * 1e4).round() / 1e4),
+        );
         assert_eq!(drawn, expected);
     }
 }

@@ -102,16 +102,11 @@ pub(super) fn open(
         scratch.write(&bytes)?;
         let mut is_same = match relaunches.get(sample) {
             Some(it) => {
+                let (node, queue) = (captured.nodes[it.node.index()], stream.queue()?);
                 // SAFETY: the arguments are the node's, but for the addresses of all that its kernel touches. Those
                 // point at tensors of the same layouts in `scratch`, which outlives the wait below.
-                unsafe {
-                    captured.graph.launch_like(
-                        captured.nodes[it.node.index()],
-                        &it.arguments,
-                        &stream.queue()?,
-                    )
-                }
-                .is_ok()
+                let launch = |it: &Vec<_>| unsafe { captured.graph.launch_like(node, it, &queue) };
+                it.arguments.iter().try_for_each(launch).is_ok()
             }
             None => !sample.is_relaunched() && run(&calls, true),
         };

@@ -268,9 +268,19 @@ fn a_kernel_that_was_replaced_comes_back_with_its_attributes(device: &Device) ->
     let has_attribute = |node: &CUgraphNode| {
         let mut value = CUlaunchAttributeValue::default();
         // SAFETY: the driver checks the node's type, and the value is read as the attribute's.
-        unsafe { cuda().cuGraphKernelNodeGetAttribute(*node, POLICY, &mut value).is_ok() && value.cluster_scheduling_policy_preference == CU_CLUSTER_SCHEDULING_POLICY_SPREAD }
+        unsafe {
+            cuda()
+                .cuGraphKernelNodeGetAttribute(*node, POLICY, &mut value)
+                .is_ok()
+                && value.cluster_scheduling_policy_preference == CU_CLUSTER_SCHEDULING_POLICY_SPREAD
+        }
     };
-    let count = || nodes(program.raw.graph).into_iter().filter(has_attribute).count() as u64;
+    let count = || {
+        nodes(program.raw.graph)
+            .into_iter()
+            .filter(has_attribute)
+            .count() as u64
+    };
     start(&mut controller, None, 0);
     controller.finish_fusing()?;
     let stream = device.stream()?;
