@@ -35,7 +35,9 @@ def triton_chains() -> str:
     stream = warm_up(step)
     theirs, ours = (Captured(kind(), step, stream) for kind in (torch.cuda.CUDAGraph, graphfuse.torch.CUDAGraph))
     ours.graph.tune()
-    return f"eight chains of 32 Triton kernels: {microseconds(theirs, 200) / microseconds(ours, 200):.2f}× PyTorch's graph"
+    return (
+        f"eight chains of 32 Triton kernels: {microseconds(theirs, 200) / microseconds(ours, 200):.2f}× PyTorch's graph"
+    )
 
 
 def seconds(work: Callable[[], Any]) -> tuple[float, Any]:

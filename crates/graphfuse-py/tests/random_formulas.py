@@ -83,7 +83,14 @@ def beyond_elementwise(rng, a, b, axis, is_apart):
         x = a.contiguous()
         out, mean, scale = aten.native_batch_norm(x, None, None, None, None, True, 0.1, 1e-5)
         gradient = b.to(a.dtype).contiguous()
-        return rng.choice([out, aten.native_batch_norm_backward(gradient, x, None, None, None, mean, scale, True, 1e-5, [True, False, False])[0]])
+        return rng.choice(
+            [
+                out,
+                aten.native_batch_norm_backward(
+                    gradient, x, None, None, None, mean, scale, True, 1e-5, [True, False, False]
+                )[0],
+            ]
+        )
 
     def linear():
         x = a[..., : a.shape[-1] // 16 * 16].to(rng.choice(FLOATS[2:4]))

@@ -1,7 +1,6 @@
 """Generated norms, reductions, random numbers, lookups, transpositions and products, beside PyTorch's own."""
 
 import re
-import re
 import subprocess
 import sys
 
@@ -100,7 +99,11 @@ torch.cuda.synchronize()
 
 @pytest.mark.parametrize(
     ("expression", "index"),
-    [("table[picks * 1]", -11), ("table.index_select(0, picks * 1)", -1), ("table.index_copy_(0, picks, table[:1] * 2)", 10)],
+    [
+        ("table[picks * 1]", -11),
+        ("table.index_select(0, picks * 1)", -1),
+        ("table.index_copy_(0, picks, table[:1] * 2)", 10),
+    ],
 )
 def test_an_index_out_of_range_fails_an_assertion(torch, expression, index):
     command = [sys.executable, "-c", OUT_OF_RANGE.format(expression, index)]

@@ -28,7 +28,9 @@ def written(kernel):
     return "".join(name for name, it in zip(names, written_pointers(ir), strict=True) if it)
 
 
-@pytest.mark.parametrize(("name", "expected"), [("scale", "y"), ("walk", "yz"), ("swap", "xy"), ("add_atomically", "y")])
+@pytest.mark.parametrize(
+    ("name", "expected"), [("scale", "y"), ("walk", "yz"), ("swap", "xy"), ("add_atomically", "y")]
+)
 def test_what_a_kernel_writes_is_read_from_its_code(kernels, name, expected):
     assert written(getattr(kernels, name)) == expected
 

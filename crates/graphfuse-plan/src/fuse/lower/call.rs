@@ -2,6 +2,7 @@
 
 use graphfuse_codegen::Scalar;
 
+use crate::fuse::statement::axis;
 use crate::ir::statement::Tensor;
 use crate::trace::{Arg, Call, Number};
 
@@ -106,4 +107,27 @@ impl From<&Tensor> for Arg {
     fn from(it: &Tensor) -> Self {
         Self::Tensor(it.view.clone(), it.dtype.name().into())
     }
+}
+
+/// The axes that a call reduces, from the outermost on, and whether a kept one is contiguous where those are not.
+pub(in crate::fuse) fn reduced_axes(call: &Call, input: &Tensor) -> Option<(Vec<usize>, bool)> {
+    let (view, count) = (&input.view, input.view.shape.len());
+    let mut axes = match call.arg("dim") {
+        Some(Arg::List(all)) if !all.is_empty() => all
+            .iter()
+            .map(|it| axis(Some(it), count))
+            .collect::<Option<_>>()?,
+        one @ Some(Arg::Number(_)) => vec![axis(one, count)?],
+        _ => Vec::from_iter(0..count),
+    };
+    axes.sort_by_key(|&it| std::cmp::Reverse(view.strides[it]));
+    let least = |is_reduced: bool| {
+        let own = (0..count).filter(|it| view.shape[*it] > 1 && axes.contains(it) == is_reduced);
+        own.map(|it| view.strides[it]).min()
+    };
+    let (reduced, kept) = (
+        least(true).filter(|&it| it > 0)?,
+        least(false).unwrap_or(u64::MAX),
+    );
+    (kept > 0 && kept != reduced).then_some((axes, kept < reduced))
 }

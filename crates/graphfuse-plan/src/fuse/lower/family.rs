@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use super::call::{base_name, is_foreach};
-use super::reductions::reduced_axes;
+use super::call::{base_name, is_foreach, reduced_axes};
 use super::table;
 use crate::graph::Kind;
 use crate::trace::{Arg, Call};

@@ -2,41 +2,17 @@
 
 use graphfuse_codegen::{DType, Scalar};
 
-use super::call::base_name;
+use super::call::{base_name, reduced_axes};
 use super::family::{Deciding, Nodes};
 use super::recipe::{Recipe, Reducer, Rows, block_tree, halves};
-use crate::fuse::statement::axis;
 use crate::ir::reduction::{Ends, Order};
 use crate::ir::statement::Tensor;
-use crate::trace::{Arg, Call};
+use crate::trace::Call;
 
 /// From this length on, PyTorch reads a row in vectors.
 const VECTORISED_ROW: u64 = 128;
 /// The elements that one block takes of a tensor in a list.
 pub(in crate::fuse) const CHUNK: u64 = 1 << 16;
-
-/// The axes that a call reduces, from the outermost on, and whether a kept one is contiguous where those are not.
-pub(in crate::fuse) fn reduced_axes(call: &Call, input: &Tensor) -> Option<(Vec<usize>, bool)> {
-    let (view, count) = (&input.view, input.view.shape.len());
-    let mut axes = match call.arg("dim") {
-        Some(Arg::List(all)) if !all.is_empty() => all
-            .iter()
-            .map(|it| axis(Some(it), count))
-            .collect::<Option<_>>()?,
-        one @ Some(Arg::Number(_)) => vec![axis(one, count)?],
-        _ => Vec::from_iter(0..count),
-    };
-    axes.sort_by_key(|&it| std::cmp::Reverse(view.strides[it]));
-    let least = |is_reduced: bool| {
-        let own = (0..count).filter(|it| view.shape[*it] > 1 && axes.contains(it) == is_reduced);
-        own.map(|it| view.strides[it]).min()
-    };
-    let (reduced, kept) = (
-        least(true).filter(|&it| it > 0)?,
-        least(false).unwrap_or(u64::MAX),
-    );
-    (kept > 0 && kept != reduced).then_some((axes, kept < reduced))
-}
 
 /// The type that it computes in, its first states, its step, its join and its result. `b` is a mean's factor.
 fn formulas(call: &Call, input: DType, out: DType) -> Option<(DType, Vec<Scalar>, [String; 3])> {

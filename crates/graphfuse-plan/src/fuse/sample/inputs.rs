@@ -4,9 +4,8 @@ use fastrand::Rng;
 use graphfuse_codegen::{Bytes, DType, Memory, Scalar};
 
 use crate::fuse::lower::Family;
-use crate::fuse::lower::call::base_name;
+use crate::fuse::lower::call::{base_name, reduced_axes};
 use crate::fuse::lower::indexing::indices;
-use crate::fuse::lower::reductions::reduced_axes;
 use crate::ir::statement::Tensor;
 use crate::trace::{Arg, Call, Number};
 

@@ -3,9 +3,9 @@
 use graphfuse_codegen::DType;
 
 use crate::View;
-use crate::fuse::lower::call::{is_destination, is_foreach, results};
+use crate::fuse::lower::call::{is_destination, is_foreach, reduced_axes, results};
 use crate::fuse::lower::indexing::indices;
-use crate::fuse::lower::reductions::{CHUNK, reduced_axes};
+use crate::fuse::lower::reductions::CHUNK;
 use crate::fuse::lower::{Family, Nodes};
 use crate::fuse::statement::axis;
 use crate::ir::statement::Tensor;

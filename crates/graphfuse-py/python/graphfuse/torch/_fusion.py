@@ -79,7 +79,11 @@ def run_calls(memory: torch.Tensor, calls: list[Call], places_results: bool) -> 
         if isinstance(result, list | tuple):
             for pair in zip(result, wanted, strict=True):
                 place(*pair)
-        elif isinstance(result, torch.Tensor) and wanted is not None and _pytorch.address(result) != _pytorch.address(wanted):
+        elif (
+            isinstance(result, torch.Tensor)
+            and wanted is not None
+            and _pytorch.address(result) != _pytorch.address(wanted)
+        ):
             wanted.view(_BITS[wanted.itemsize]).copy_(result.view(_BITS[result.itemsize]))
 
     for overload, args, wanted in calls:

@@ -219,7 +219,9 @@ def triton_function(kernel: Any) -> Any:
 def triton_ir(compiled: Any) -> tuple[str, list[str]]:
     """A compiled kernel's Triton IR, and the names of its arguments that are pointers."""
     signature = compiled.src.signature
-    return compiled.asm.get("ttir", ""), [name for name, it in signature.items() if isinstance(it, str) and it.startswith("*")]
+    return compiled.asm.get("ttir", ""), [
+        name for name, it in signature.items() if isinstance(it, str) and it.startswith("*")
+    ]
 
 
 def written_by_inductor(kernel: Any) -> Callable[[int], bool] | None:

@@ -13,7 +13,9 @@ _POINTER = "!tt.ptr"
 _POINTER_TO_POINTER = re.compile(r"!tt\.ptr<[^>]*!tt\.ptr")
 
 # A result points where the operands do.
-_PASSING = re.compile(r"arith\.select|tt\.(addptr|splat|unsplat|broadcast|expand_dims|reshape|trans|bitcast|cat|join|split)")
+_PASSING = re.compile(
+    r"arith\.select|tt\.(addptr|splat|unsplat|broadcast|expand_dims|reshape|trans|bitcast|cat|join|split)"
+)
 _WRITING = re.compile(r"tt\.(store|atomic_rmw|atomic_cas)")
 # These touch no memory, unless they are given a pointer.
 _PLAIN = re.compile(
@@ -37,7 +39,9 @@ class _Region:
 
 def _results(text: str | None) -> list[str]:
     parts = (it.partition(":") for it in re.findall(rf"{_NAME}(?::\d+)?", text or ""))
-    return [it for name, _, count in parts for it in ([f"{name}#{at}" for at in range(int(count))] if count else [name])]
+    return [
+        it for name, _, count in parts for it in ([f"{name}#{at}" for at in range(int(count))] if count else [name])
+    ]
 
 
 @functools.lru_cache(1024)
@@ -52,7 +56,9 @@ def written_pointers(ir: str) -> tuple[bool, ...]:
     pointers = re.findall(rf"({_NAME}): !tt\.ptr", head)
     # A name may be used again in another region, which only adds to what it may point at.
     sources: dict[str, set[str]] = collections.defaultdict(set)
-    regions, read, written = [_Region("tt.func", [], [])], [], []
+    regions = [_Region("tt.func", [], [])]
+    read: list[str] = []
+    written: list[str] = []
     for line in body:
         if _POINTER_TO_POINTER.search(line):
             raise UnknownError("its Triton kernel loads a pointer, or stores one")
@@ -105,5 +111,5 @@ def written_pointers(ir: str) -> tuple[bool, ...]:
 
     if not all(roots([it]) for it in {*read, *written}):
         raise UnknownError("its Triton kernel uses a pointer that is none of its arguments")
-    targets = roots(written)
-    return tuple(it in targets for it in pointers)
+    changed = roots(written)
+    return tuple(it in changed for it in pointers)
