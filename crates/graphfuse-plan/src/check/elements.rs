@@ -252,10 +252,7 @@ impl Run<'_> {
 
     /// The address of an operand's element that has these coordinates, and then this place along its further axes.
     fn address(&self, unit: usize, number: usize, at: &[u64], mut along: u64) -> u64 {
-        let view = &self.statement(unit).operands[number]
-            .as_ref()
-            .expect("the formula uses it")
-            .view;
+        let view = &self.statement(unit).operand(number).view;
         let mut offset = at
             .iter()
             .zip(&view.strides)

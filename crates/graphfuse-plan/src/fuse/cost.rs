@@ -24,11 +24,8 @@ const SERIAL_INSTRUCTIONS_PER_US: f64 = 500.0;
 const REPEATED: f64 = 4.0;
 
 pub(super) fn operand(units: &[Unit], (unit, at): (usize, usize)) -> &View {
-    let operand = units[unit]
-        .statement
-        .as_ref()
-        .and_then(|it| it.operands[at].as_ref());
-    &operand.expect("it is loaded").view
+    let statement = units[unit].statement.as_ref();
+    &statement.expect("it loads").operand(at).view
 }
 
 /// What a body loads and stores.

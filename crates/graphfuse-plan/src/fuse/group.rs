@@ -204,7 +204,8 @@ impl Group {
     }
 
     pub fn launch(&self) -> Launch {
-        let rendered = Vec::from_iter(self.bodies.iter().map(|it| render(&it.body, self.block())));
+        let block = self.block();
+        let rendered = Vec::from_iter(self.bodies.iter().map(|it| render(&it.body, block)));
         Launch::new(&Vec::from_iter(&rendered))
     }
 

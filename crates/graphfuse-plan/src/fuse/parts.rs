@@ -127,19 +127,19 @@ fn transposition(trace: &Trace, call: &Call, node: u32) -> Option<Call> {
     })
 }
 
-fn all_parts(trace: &Trace) -> impl Iterator<Item = Part> {
-    let operators = trace
-        .operators
-        .iter()
-        .zip(&trace.accesses)
-        .filter(|it| it.1.is_ok());
-    operators.filter_map(|it| parts(trace, it.0)).flatten()
+/// Those of the operators that are no barriers, and are of a family that `is_wanted`.
+fn all_parts(trace: &Trace, is_wanted: fn(Family) -> bool) -> impl Iterator<Item = Part> {
+    let operators = trace.operators.iter().zip(&trace.accesses);
+    operators
+        .filter(move |it| it.1.is_ok() && family(it.0).is_some_and(is_wanted))
+        .filter_map(|it| parts(trace, it.0))
+        .flatten()
 }
 
 /// The different samples that a trace's formulas depend on.
 pub fn samples(trace: &Trace) -> Vec<Sample> {
     let mut seen = HashSet::new();
-    all_parts(trace)
+    all_parts(trace, |_| true)
         .map(|it| it.sample)
         .filter(|it| seen.insert(it.clone()))
         .collect()
@@ -157,8 +157,8 @@ pub fn relaunches(trace: &Trace, start: u64) -> HashMap<Sample, Relaunch> {
             },
         ))
     };
-    all_parts(trace)
-        .filter(|it| it.sample.is_relaunched())
+    // A convolution's parts are its transpositions.
+    all_parts(trace, |it| it.is_relaunched() || it == Family::Convolution)
         .filter_map(relaunch)
         .collect()
 }

@@ -96,6 +96,11 @@ impl Statement {
         }
     }
 
+    /// One that its formulas use.
+    pub(crate) fn operand(&self, number: usize) -> &Tensor {
+        self.operands[number].as_ref().expect("a formula uses it")
+    }
+
     /// Each operand with its number.
     pub fn operands(&self) -> impl Iterator<Item = (usize, &Tensor)> {
         self.operands

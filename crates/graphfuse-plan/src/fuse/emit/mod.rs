@@ -346,12 +346,7 @@ impl Emitter<'_> {
 
     fn operand(&mut self, site: Site, at: usize) -> Emitted {
         let statement = self.flow.statement(site.unit);
-        let (out, operand) = (
-            &statement.out.view,
-            statement.operands[at]
-                .as_ref()
-                .expect("the formula uses it"),
-        );
+        let (out, operand) = (&statement.out.view, statement.operand(at));
         if let (Form::Gather(lookup), 0) = (&statement.form, at) {
             self.out.loads.entry((site.unit, at)).or_default();
             let access = self.looked_up(site.unit, lookup, operand, site.place)?;
@@ -396,12 +391,7 @@ impl Emitter<'_> {
     /// An element of a statement's operand: from the latest producer that has it, or else from memory.
     fn read(&mut self, unit: usize, at: usize, element: &Index) -> Emitted {
         let (flow, is_computed) = (self.flow, self.is_computed);
-        let (source, operand) = (
-            &flow.sources[unit][at],
-            flow.statement(unit).operands[at]
-                .as_ref()
-                .expect("it is used"),
-        );
+        let (source, operand) = (&flow.sources[unit][at], flow.statement(unit).operand(at));
         let mut choices = Vec::new();
         let mut is_settled = false;
         for &producer in &source.producers {

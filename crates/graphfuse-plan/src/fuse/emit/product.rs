@@ -10,10 +10,7 @@ impl Emitter<'_> {
     /// The sum at `place`, which must be the thread's own.
     pub(super) fn product(&mut self, unit: usize, place: &Index) -> Emitted {
         let statement = self.flow.statement(unit);
-        let (out, weights) = (
-            &statement.out.view,
-            statement.operands[1].as_ref().expect("a product has two"),
-        );
+        let (out, weights) = (&statement.out.view, statement.operand(1));
         let Threads::Product { shape, tile } = self.threads else {
             return Err(Unfit::Unsafe);
         };

@@ -4,7 +4,6 @@ use graphfuse_codegen::{Binding, DType, Formula, Node, parse};
 
 use super::call::{base_name, is_destination, results, scalar, unlisted};
 use super::table::{self, Promotion};
-use crate::View;
 use crate::fuse::statement::axis;
 use crate::ir::statement::{Statement, Tensor};
 use crate::trace::{Arg, Call};
@@ -88,19 +87,10 @@ pub(super) fn elementwise(call: &Call, promotion: Promotion, text: &str) -> Opti
 /// A call of `glu` or of its backward, with the input and its gradient each given as two halves.
 pub(super) fn in_halves(call: &Call) -> Option<Call> {
     let halves = |arg: &Arg| {
-        let Tensor { mut view, dtype } = Tensor::of(arg)?;
-        let axis = axis(call.arg("dim"), view.shape.len())?;
-        view.shape[axis] /= 2;
-        let second = view.start + view.shape[axis] * view.strides[axis] * u64::from(view.item_size);
-        Some([view.start, second].map(|start| {
-            Arg::Tensor(
-                View {
-                    start,
-                    ..view.clone()
-                },
-                dtype.name().into(),
-            )
-        }))
+        let whole = Tensor::of(arg)?;
+        let axis = axis(call.arg("dim"), whole.view.shape.len())?;
+        let half = whole.view.shape[axis] / 2;
+        Some([0, half].map(|first| Arg::from(&whole.narrowed(axis, first, half))))
     };
     let gradient = call.arg("grad_output").cloned();
     let result = if gradient.is_some() {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::call::{base_name, is_foreach, reduced_axes};
+use super::call::{base_name, by_place, reduced_axes};
 use super::table;
 use crate::graph::Kind;
 use crate::trace::{Arg, Call};
@@ -222,11 +222,7 @@ pub(in crate::fuse) fn split(call: &Call) -> Option<Vec<Call>> {
         call.arg("output_mask"),
         &call.result,
     ) else {
-        return if is_foreach(call) {
-            super::call::by_place(call)
-        } else {
-            Some(vec![call.clone()])
-        };
+        return by_place(call);
     };
     // The input's gradient depends only on the length of a row, and the others only on the number of rows.
     let part = |is_of_input: bool| {

@@ -78,12 +78,7 @@ pub(super) fn open(
         none => none.insert(Stream::new(gpu.context)?),
     };
     let scratch = PooledMemory::unspecified(gpu, bytes as usize)?;
-    let has_relaunches = new.iter().any(|it| it.is_relaunched());
-    let relaunches = if has_relaunches {
-        relaunches(trace, scratch.address)
-    } else {
-        HashMap::new()
-    };
+    let relaunches = relaunches(trace, scratch.address);
     for sample in new {
         let (calls, mut bytes) = (
             Vec::from_iter(sample.calls(scratch.address)),
